@@ -1,0 +1,1 @@
+"""Benchmarks. Each returns a report, and measures its ceilings in the same run."""

@@ -1,0 +1,93 @@
+"""Whole engine steps, host work included, against floors measured in the same run."""
+
+import statistics
+import time
+
+import torch
+
+from plait.bench import ceilings
+from plait.bench.report import Report
+from plait.bench.steady import Workload
+from plait.config.checkpoint import Checkpoint
+from plait.config.options import Options
+from plait.config.settings import resolve_device
+from plait.errors import ConfigError
+from plait.models.decoder import Decoder
+from plait.runtime.build import build_engine
+
+_WARM_STEPS = 4
+
+
+def measure(
+    model: str,
+    options: Options,
+    batch_sizes: list[int],
+    context: int,
+    steps: int,
+    prefills: list[int],
+) -> Report:
+    checkpoint = Checkpoint.open(model)
+    device = torch.device(resolve_device(options, torch.cuda.is_available())[0])
+    # Before the cache takes the memory that this needs.
+    bandwidth = ceilings.read_bytes_per_second(device)
+    built = build_engine(checkpoint, options)
+    decoder, workload = built.executor.decoder, Workload(built.engine, built.info.vocab_size)
+    num_rows = built.engine.scheduler.limits.num_rows
+    if max(batch_sizes) > num_rows:
+        raise ConfigError(f"Only {num_rows} requests run at once: raise --max-batch-size.")
+    return {
+        "model": model,
+        "device": ceilings.device_name(device),
+        "dtype": str(decoder.head.dtype).removeprefix("torch."),
+        "dummy_weights": options.load_format == "dummy",
+        "read_gb_per_s": round(bandwidth / 1e9, 1),
+        "decode": [_decode(workload, decoder, n, context, steps, bandwidth) for n in batch_sizes],
+        "prefill": [_prefill(workload, decoder, length) for length in prefills],
+    }
+
+
+def _decode(
+    workload: Workload,
+    decoder: Decoder,
+    batch_size: int,
+    context: int,
+    steps: int,
+    bandwidth: float,
+) -> Report:
+    lengths = workload.start_decoding(batch_size, context)
+    workload.decode(batch_size, context, _WARM_STEPS)
+    began = time.perf_counter()
+    workload.decode(batch_size, context, steps)
+    seconds = (time.perf_counter() - began) / steps
+    workload.drain(abort=list(lengths))
+
+    spec = workload.engine.scheduler.cache.spec
+    mean_length = statistics.mean(lengths.values()) + _WARM_STEPS + steps / 2
+    # Only a few rows of the embedding are read, unless it is also the output head.
+    unread_bytes = 0 if decoder.own_head is None else decoder.embedding.nbytes
+    cache_bytes = batch_size * (mean_length * spec.kv_bytes_per_token + 2 * spec.state_bytes)
+    floor_seconds = (decoder.weight_bytes - unread_bytes + cache_bytes) / bandwidth
+    return {
+        "batch_size": batch_size,
+        "mean_context": round(mean_length),
+        "step_ms": round(seconds * 1e3, 3),
+        "floor_ms": round(floor_seconds * 1e3, 3),
+        "ratio": round(seconds / floor_seconds, 3),
+        "tokens_per_s": round(batch_size / seconds),
+    }
+
+
+def _prefill(workload: Workload, decoder: Decoder, length: int) -> Report:
+    def first_token() -> None:
+        workload.engine.scheduler.add(workload.request(length, max_tokens=1))
+        workload.drain()
+
+    seconds = ceilings.median_seconds(first_token, decoder.head.device)
+    matmul_seconds = ceilings.weight_matmul_seconds(decoder, length)
+    return {
+        "tokens": length,
+        "prefill_ms": round(seconds * 1e3, 2),
+        "matmuls_ms": round(matmul_seconds * 1e3, 2),
+        "ratio": round(seconds / matmul_seconds, 3),
+        "tokens_per_s": round(length / seconds),
+    }

@@ -1,0 +1,74 @@
+"""What a model keeps per token and per sequence, as named arrays."""
+
+import math
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+# Arrays start on a GPU cache line, so kernels can use their widest loads.
+_ALIGN_BYTES = 128
+
+
+class Kind(IntEnum):
+    """The two kinds of memory. The value indexes anything that is kept per kind."""
+
+    PAGE = 0
+    STATE = 1
+
+
+@dataclass(frozen=True)
+class CacheArray:
+    """One array. `shape` is per token for a paged array and per sequence for a state."""
+
+    name: str
+    kind: Kind
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def num_bytes(self) -> int:
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """All arrays of a model. Those of one kind share a slot, so a slot moves in one copy.
+
+    Either kind may have no arrays; its slots then have no bytes.
+    """
+
+    arrays: tuple[CacheArray, ...]
+    page_size: int = 64
+
+    @cached_property
+    def kv_bytes_per_token(self) -> int:
+        return sum(array.num_bytes for array in self.arrays if array.kind is Kind.PAGE)
+
+    @cached_property
+    def state_bytes(self) -> int:
+        return sum(array.num_bytes for array in self.arrays if array.kind is Kind.STATE)
+
+    def pages_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.page_size)
+
+    def slot_bytes(self, kind: Kind) -> int:
+        return sum(self._padded_bytes(array) for array in self.arrays if array.kind is kind)
+
+    def offsets(self, kind: Kind) -> dict[CacheArray, int]:
+        """Where each array of `kind` starts inside its slot, in bytes."""
+        offsets, offset = {}, 0
+        for array in self.arrays:
+            if array.kind is kind:
+                offsets[array] = offset
+                offset += self._padded_bytes(array)
+        return offsets
+
+    def _padded_bytes(self, array: CacheArray) -> int:
+        num_bytes = array.num_bytes * (self.page_size if array.kind is Kind.PAGE else 1)
+        return -(-num_bytes // _ALIGN_BYTES) * _ALIGN_BYTES

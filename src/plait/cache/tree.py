@@ -1,0 +1,162 @@
+"""A radix tree of token prefixes, whose nodes hold pages and perhaps a snapshot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from plait.cache.pool import NO_IDS, Pool
+from plait.cache.spec import Ints
+
+
+def common_length(first: Ints, second: Ints) -> int:
+    length = min(len(first), len(second))
+    if not length:
+        return 0
+    differs = first[:length] != second[:length]
+    index = int(differs.argmax())
+    return index if differs[index] else length
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """Tokens `start` to `end` of a prefix, and every page that they touch.
+
+    A node may begin or end inside a page. Its first page then also holds the earlier tokens,
+    so along a path the deepest version of each page is the complete one.
+    """
+
+    parent: Node | None
+    salt: str
+    start: int
+    tokens: Ints
+    pages: Ints
+    children: dict[int, Node] = field(default_factory=dict)
+    snapshot: Ints | None = None
+    """The state after `end` tokens: one id, or no id for a model without state."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    """What a tree has for some tokens. Valid until the tree next changes."""
+
+    length: int = 0
+    """Tokens that need no computing."""
+    known_length: int = 0
+    """Tokens whose KV is there, with or without a snapshot to resume from."""
+    node: Node | None = None
+    """The node that holds the last of the `length` tokens."""
+
+
+class PrefixTree:
+    """One more holder of pages and states. Dropping any part of it harms no lease.
+
+    Every leaf has a snapshot: KV that no snapshot can use is freed at once.
+    """
+
+    def __init__(self, page_size: int, pages: Pool, states: Pool) -> None:
+        self._page_size = page_size
+        self._pages, self._states = pages, states
+        self._roots: dict[str, Node] = {}
+
+    def match(self, tokens: Ints, salt: str) -> Match:
+        # Without state there is nothing to rewind, so any token is a place to resume.
+        anywhere = not self._states.slot_bytes
+        best, length, known = None, 0, 0
+        for node, known in self._walk(tokens, salt):
+            if anywhere or (node.snapshot is not None and known == node.end):
+                best, length = node, known
+        return Match(length, known, best)
+
+    def pages_of(self, last: Node | None, length: int) -> Ints:
+        """The pages of the first `length` tokens on the path that ends in `last`."""
+        parts, missing = [NO_IDS], -(-length // self._page_size)
+        while last is not None:
+            first = last.start // self._page_size
+            parts.append(last.pages[: missing - first])
+            last, missing = last.parent, first
+        return np.concatenate(parts[::-1])
+
+    def insert(self, tokens: Ints, salt: str, pages: Ints, state: Ints) -> Node:
+        """Record that `pages` and `state` hold `tokens`. An existing snapshot there stays.
+
+        The path takes over `pages`, so KV that was computed twice is kept once.
+        """
+        node = self._roots.get(salt) or Node(None, salt, 0, NO_IDS, NO_IDS)
+        self._roots[salt] = node
+        for node, known in list(self._walk(tokens, salt)):
+            if known < node.end:
+                node = self._split(node, known)
+            self._set_pages(node, pages[self._page_span(node.start, node.end)])
+        if node.end < len(tokens):
+            parent, node = node, Node(node, salt, node.end, tokens[node.end :].copy(), NO_IDS)
+            parent.children[int(node.tokens[0])] = node
+            self._set_pages(node, pages[self._page_span(node.start, node.end)])
+        if node.snapshot is None:
+            node.snapshot = state
+            self._states.hold(state)
+        return node
+
+    def remove_snapshot(self, node: Node) -> None:
+        assert node.snapshot is not None
+        self._states.drop(node.snapshot)
+        node.snapshot = None
+        while node.snapshot is None and not node.children:
+            self._pages.drop(node.pages)
+            if node.parent is None:
+                del self._roots[node.salt]
+                break
+            del node.parent.children[int(node.tokens[0])]
+            node = node.parent
+
+    def nodes(self) -> Iterator[Node]:
+        stack = list(self._roots.values())
+        while stack:
+            node = stack.pop()
+            yield node
+            stack += node.children.values()
+
+    def check(self) -> None:
+        for node in self.nodes():
+            assert node.children or node.snapshot is not None, "KV that no snapshot can use"
+            span = self._page_span(node.start, node.end)
+            assert len(node.pages) == (span.stop - span.start if self._pages.slot_bytes else 0)
+            for token, child in node.children.items():
+                assert (child.parent, child.start, child.tokens[0]) == (node, node.end, token)
+
+    def _walk(self, tokens: Ints, salt: str) -> Iterator[tuple[Node, int]]:
+        """Each node on the path of `tokens`, with how many tokens match up to and within it."""
+        node, known = self._roots.get(salt), 0
+        while node is not None and known == node.end and known < len(tokens):
+            node = node.children.get(int(tokens[known]))
+            if node is not None:
+                known += common_length(node.tokens, tokens[known:])
+                yield node, known
+
+    def _page_span(self, start: int, end: int) -> slice:
+        return slice(start // self._page_size, -(-end // self._page_size))
+
+    def _set_pages(self, node: Node, pages: Ints) -> None:
+        if not np.array_equal(node.pages, pages):
+            self._pages.hold(pages)
+            self._pages.drop(node.pages)
+            node.pages = pages.copy()
+
+    def _split(self, node: Node, position: int) -> Node:
+        """Put a new node, ending at `position` and with no pages yet, above `node`."""
+        assert node.parent is not None
+        cut = position - node.start
+        # Copies, so that neither half keeps the other's tokens alive.
+        upper = Node(node.parent, node.salt, node.start, node.tokens[:cut].copy(), NO_IDS)
+        node.parent.children[int(upper.tokens[0])] = upper
+        passed = position // self._page_size - node.start // self._page_size
+        self._set_pages(node, node.pages[passed:])
+        node.parent, node.start, node.tokens = upper, position, node.tokens[cut:].copy()
+        upper.children[int(node.tokens[0])] = node
+        return upper

@@ -1,0 +1,45 @@
+"""Flags made from the one declaration of options."""
+
+import argparse
+from collections.abc import Iterable
+
+from plait.config.options import FIELDS, Options, choices_of, describe, is_switch, read_options
+
+
+def add_options(parser: argparse.ArgumentParser, *, serving: bool = False) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
+    group = parser.add_argument_group("options of the engine")
+    _add_fields(group, (name for name in FIELDS if serving or name not in _SERVER_ONLY))
+    group.add_argument("--config", metavar="FILE", help="YAML with these options; flags beat it")
+    group.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="beats flags and the file"
+    )
+
+
+def options_from(args: argparse.Namespace) -> Options:
+    given = {name: getattr(args, name, None) for name in FIELDS}
+    return read_options(given, args.config, args.set)
+
+
+def positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def positives(text: str) -> list[int]:
+    return [positive(part) for part in text.split(",")]
+
+
+_SERVER_ONLY = ("host", "port", "served_model_name", "api_key")
+
+
+def _add_fields(group: argparse._ArgumentGroup, names: Iterable[str]) -> None:
+    for name in names:
+        flag, about, default = f"--{name.replace('_', '-')}", describe(name), FIELDS[name].default
+        text = f"{about.description}{'' if default is None else f' (default: {default})'}"
+        if is_switch(name):
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+        else:
+            metavar = "|".join(choices_of(name)) or (about.extra or {}).get("metavar")
+            group.add_argument(flag, metavar=metavar, help=text)

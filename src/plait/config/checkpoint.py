@@ -1,0 +1,93 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub. Runs none of its code."""
+
+import copy
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from plait.errors import CheckpointError
+
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    config: dict[str, Any]
+    generation_config: dict[str, Any]
+
+    @classmethod
+    def open(cls, model: str | os.PathLike[str]) -> "Checkpoint":
+        """Reads the small files. Weights are fetched only by `weight_files`."""
+        name = os.fspath(model)
+        folder = Path(name).expanduser()
+        if not folder.is_dir():
+            if name.startswith((".", "/", "~")) or folder.exists():
+                raise CheckpointError(f"The model {name!r} is not a folder.")
+            folder = _download(name, _SMALL_FILES)
+        generation = folder / "generation_config.json"
+        defaults = _read_json(generation) if generation.exists() else {}
+        return cls(name, folder, _read_json(folder / "config.json"), defaults)
+
+    def setting(self, *keys: str) -> Any:
+        """The first of `keys` that is set, in the nested text model or at the top."""
+        nested = self.config.get("text_config")
+        levels = [nested, self.config] if isinstance(nested, dict) else [self.config]
+        values = (level.get(key) for level in levels for key in keys)
+        return next((value for value in values if value is not None), None)
+
+    def copy_of_config(self) -> dict[str, Any]:
+        return copy.deepcopy(self.config)
+
+    def weight_files(self) -> list[Path]:
+        names = ["model.safetensors"]
+        if (self.folder / _INDEX).exists():
+            names = sorted(set(_read_json(self.folder / _INDEX).get("weight_map", {}).values()))
+        folder = self.folder
+        if folder != Path(self.name).expanduser():
+            folder = _download(self.name, names, revision=folder.name)
+        for name in names:
+            if not (folder / name).is_file():
+                raise CheckpointError(
+                    f"{self.name} has no {name}. Only safetensors weights are read; "
+                    "--load-format dummy makes random ones."
+                )
+        return [folder / name for name in names]
+
+
+def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    from huggingface_hub import snapshot_download
+    from tqdm import tqdm
+
+    class bar(tqdm):  # type: ignore[type-arg]
+        """Shows nothing for files that are already here."""
+
+        def __init__(self, *args: Any, **settings: Any) -> None:
+            settings.pop("name", None)
+            super().__init__(*args, **settings | {"delay": 1})
+
+    try:
+        found = snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=bar)
+        return Path(found)
+    except Exception as error:  # The Hub client raises its HTTP library's types too.
+        reason = str(error).strip().partition("\n")[0]
+        raise CheckpointError(
+            f"{name!r} is not a folder, and fetching it from the Hugging Face Hub failed: {reason}"
+        ) from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        # From bytes, json also accepts UTF-16 and a byte-order mark.
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold a JSON object.")
+    return content

@@ -1,0 +1,151 @@
+"""Every option, declared once: as a flag, a keyword of `LLM` and a key of the YAML file."""
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+import yaml
+from msgspec import Meta
+
+from plait.errors import ConfigError
+from plait.sizes import parse_size
+
+Count = Annotated[int, Meta(ge=1, le=2**30)]
+Bytes = Annotated[int, Meta(ge=1, le=2**60)]
+DtypeOption = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+def _help(text: str, **extra: str) -> Meta:
+    return Meta(description=text, extra=extra)
+
+
+def _size(text: str) -> Meta:
+    return _help(text, metavar="SIZE")
+
+
+class Options(msgspec.Struct, frozen=True, kw_only=True):
+    """None and "auto" leave the choice to `resolve`."""
+
+    host: Annotated[str, _help("address to listen on")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535), _help("port to listen on; 0 picks one")] = 8000
+    served_model_name: Annotated[str | None, _help("the model's name in the API")] = None
+    api_key: Annotated[str | None, _help("require this bearer token, except on /health")] = None
+
+    device: Annotated[Literal["auto", "cpu", "cuda"], _help("where the model runs")] = "auto"
+    dtype: Annotated[DtypeOption, _help("of weights, activations and KV")] = "auto"
+    state_dtype: Annotated[DtypeOption, _help("of recurrent state")] = "auto"
+    load_format: Annotated[Literal["auto", "dummy"], _help("dummy makes random weights")] = "auto"
+
+    cache_memory: Annotated[Bytes | None, _size("pages and states together")] = None
+    prefix_cache: Annotated[bool, _help("reuse earlier prompts and replies")] = True
+    page_size: Annotated[Literal[16, 32, 64] | None, _help("tokens in a page of KV")] = None
+
+    max_batch_size: Annotated[Count | None, _help("requests that run at once")] = None
+    max_batch_tokens: Annotated[Count | None, _help("tokens in one step")] = None
+    max_seq_len: Annotated[Count | None, _help("tokens in a prompt and its reply")] = None
+    overlap: Annotated[bool | None, _help("plan the next step while one runs")] = None
+    cuda_graphs: Annotated[bool, _help("run decode steps as CUDA graphs")] = True
+
+
+FIELDS = {field.name: field for field in msgspec.structs.fields(Options)}
+
+
+def describe(name: str) -> Meta:
+    return FIELDS[name].type.__metadata__[-1]
+
+
+def is_switch(name: str) -> bool:
+    return name in FIELDS and FIELDS[name].type.__origin__ in (bool, bool | None)
+
+
+def read_options(
+    given: Mapping[str, Any], config: str | os.PathLike[str] | None = None, sets: Iterable[str] = ()
+) -> Options:
+    """`sets` ("KEY=VALUE") beat `given`, which beats the YAML file `config`."""
+    values = _checked(_read_file(Path(config)), f" in {config}") if config is not None else {}
+    values |= _checked(given, "")
+    for assignment in sets:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise ConfigError(f"--set takes KEY=VALUE, not {assignment!r}.")
+        values |= _checked({key.strip(): value.strip()}, " in --set")
+    return Options(**values)
+
+
+def _checked(given: Mapping[Any, Any], where: str) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in given.items():
+        name = str(key).replace("-", "_")
+        negated = name.startswith("no_") and is_switch(name[3:])
+        name = name[3:] if negated else name
+        if name not in FIELDS:
+            close = difflib.get_close_matches(name, FIELDS, n=1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            raise ConfigError(f"Unknown option {key!r}{where}.{hint}")
+        if name in values:
+            raise ConfigError(f"The option {name} is given twice{where}.")
+        if value is None:
+            continue
+        try:
+            value = _converted(name, value)
+        except ValueError as error:
+            raise ConfigError(f"Bad value {value!r} for {key}{where}: {error}.") from error
+        values[name] = not value if negated else value
+    return values
+
+
+def _converted(name: str, value: Any) -> Any:
+    wanted = FIELDS[name].type
+    if (describe(name).extra or {}).get("metavar") == "SIZE":
+        value = parse_size(value)
+    elif isinstance(value, str) and is_switch(name):
+        value = _SWITCH_WORDS.get(value.lower(), value)
+    elif name.endswith("dtype"):
+        value = str(value).removeprefix("torch.")
+    try:
+        return msgspec.convert(value, wanted, strict=False)
+    except msgspec.ValidationError as error:
+        choices = choices_of(name)
+        raise ValueError(f"choose from {', '.join(choices)}" if choices else str(error)) from error
+
+
+def choices_of(name: str) -> list[str]:
+    info = msgspec.inspect.type_info(FIELDS[name].type.__origin__)
+    members = getattr(info, "types", [info])
+    return [str(value) for member in members for value in getattr(member, "values", ())]
+
+
+_SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for the option's own type to read, and refuses a repeated key.
+
+    YAML by itself would read the key `0123` as 83 and the name `3.10` as 3.1.
+    """
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                raise yaml.YAMLError(f"{key.value} is repeated on line {key.start_mark.line + 1}")
+        return super().construct_mapping(node, deep)
+
+
+for _tag in ("bool", "int", "float", "timestamp"):
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _TextLoader.construct_scalar)
+
+
+def _read_file(path: Path) -> dict[Any, Any]:
+    try:
+        content = yaml.load(path.read_bytes(), _TextLoader)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{path} is not valid YAML: {error}") from error
+    if not isinstance(content, dict | None):
+        raise ConfigError(f"{path} must hold `key: value` lines.")
+    return content or {}

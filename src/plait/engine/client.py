@@ -1,0 +1,100 @@
+"""Starts an engine in a process of its own, and carries messages to and from it."""
+
+import contextlib
+import os
+import queue
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+
+from plait import errors
+from plait.config.options import Options
+from plait.engine.messages import (
+    Channel,
+    EngineInfo,
+    Failure,
+    FromEngine,
+    Ready,
+    Start,
+    Stop,
+    ToEngine,
+)
+
+_STOP_SECONDS = 10
+
+
+def error_from(failure: Failure) -> errors.PlaitError:
+    if failure.kind == errors.RequestError.__name__:
+        return errors.RequestError(failure.message, failure.param)
+    return getattr(errors, failure.kind, errors.EngineDeadError)(failure.message)
+
+
+class EngineProcess:
+    """The engine exits when its connection closes, so it cannot outlive this process."""
+
+    def __init__(self, model: str, options: Options) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                # -P: a file in the working folder must not shadow a module.
+                [sys.executable, "-P", "-m", "plait.runtime.worker", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                # Ctrl-C goes to the front alone, which decides when the engine stops.
+                start_new_session=True,
+            )
+        self._channel = Channel(ours.detach(), FromEngine)
+        self._channel.send(Start(model, options))
+        self._outbox: queue.SimpleQueue[ToEngine] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+
+    def wait_until_ready(self) -> EngineInfo:
+        message = self._channel.receive()
+        if isinstance(message, Ready):
+            return message.info
+        raise error_from(message or self._exit_failure())
+
+    def listen(self, handle: Callable[[FromEngine], None]) -> None:
+        """Call `handle` from a thread with each message. The last one is always a `Failure`."""
+
+        def read() -> None:
+            while (message := self._channel.receive()) and not isinstance(message, Failure):
+                handle(message)
+            handle(message or self._exit_failure())
+
+        def write() -> None:
+            # The reader reports a broken connection.
+            with contextlib.suppress(OSError):
+                while True:
+                    self._channel.send(message := self._outbox.get())
+                    if isinstance(message, Stop):
+                        return
+
+        self._threads = [threading.Thread(target=work, daemon=True) for work in (read, write)]
+        for thread in self._threads:
+            thread.start()
+
+    def send(self, message: ToEngine) -> None:
+        """Never blocks."""
+        self._outbox.put(message)
+
+    def close(self) -> None:
+        self.send(Stop())
+        try:
+            self._process.wait(_STOP_SECONDS if self._threads else 0)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join()
+        self._channel.close()
+
+    def _exit_failure(self) -> Failure:
+        code = self._process.wait()
+        how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        return Failure(errors.EngineDeadError.__name__, f"The engine process {how}.")

@@ -1,0 +1,114 @@
+"""What passes between a front and an engine in another process, as MessagePack."""
+
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from plait.config.options import Options
+from plait.scheduler.capacity import Capacity
+from plait.scheduler.plan import Progress
+from plait.scheduler.request import Request
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    vocab_size: int
+    capacity: Capacity
+    summary: list[str]
+    """Each resolved choice with its reason."""
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Start(_Message):
+    model: str
+    options: Options
+
+
+class Add(_Message):
+    requests: list[Request]
+
+
+class Abort(_Message):
+    request_ids: list[int]
+
+
+class Call(_Message):
+    """Run a method of the engine between two steps."""
+
+    call_id: int
+    method: str
+    arguments: list[Any]
+
+
+class Stop(_Message):
+    pass
+
+
+class Failure(_Message):
+    """One of plait's errors, by the name of its class."""
+
+    kind: str
+    message: str
+    param: str | None = None
+
+
+class Ready(_Message):
+    info: EngineInfo
+
+
+class Stepped(_Message):
+    progress: Progress
+
+
+class Refused(_Message):
+    request_id: int
+    failure: Failure
+
+
+class Returned(_Message):
+    call_id: int
+    value: Any
+    failure: Failure | None = None
+
+
+ToEngine = Start | Add | Abort | Call | Stop
+FromEngine = Ready | Failure | Stepped | Refused | Returned
+
+
+def _encode_array(value: object) -> object:
+    if not isinstance(value, np.ndarray):
+        raise NotImplementedError(f"cannot send a {type(value).__name__}")
+    return value.dtype.str, value.shape, value.tobytes()
+
+
+def _decode_array(_: type, value: Any) -> object:
+    dtype, shape, data = value
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+class Channel:
+    """One end of the connection. One thread may send while another receives."""
+
+    def __init__(self, descriptor: int, incoming: object) -> None:
+        self._connection = Connection(descriptor)
+        self._encoder = msgspec.msgpack.Encoder(enc_hook=_encode_array)
+        self._decoder = msgspec.msgpack.Decoder(incoming, dec_hook=_decode_array)
+
+    def send(self, message: ToEngine | FromEngine) -> None:
+        self._connection.send_bytes(self._encoder.encode(message))
+
+    def receive(self) -> Any:
+        """The next message, or None once the other end is gone."""
+        try:
+            return self._decoder.decode(self._connection.recv_bytes())
+        except (EOFError, OSError):
+            return None
+
+    def close(self) -> None:
+        self._connection.close()

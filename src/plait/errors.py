@@ -1,0 +1,27 @@
+"""The errors that plait raises on purpose. Each message names its cause."""
+
+__all__ = ["CheckpointError", "ConfigError", "EngineDeadError", "PlaitError", "RequestError"]
+
+
+class PlaitError(Exception):
+    """Base of the errors whose message is written for the user."""
+
+
+class ConfigError(PlaitError, ValueError):
+    """An option is unknown, malformed, or cannot be met on this machine."""
+
+
+class CheckpointError(PlaitError, ValueError):
+    """A model cannot be found, read or run."""
+
+
+class RequestError(PlaitError, ValueError):
+    """One request is invalid or can never be served. Other requests are unaffected."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class EngineDeadError(PlaitError, RuntimeError):
+    """The engine has stopped and will answer nothing more."""

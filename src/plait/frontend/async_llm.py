@@ -1,0 +1,217 @@
+"""Streaming generation, with the engine in a process of its own."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Self
+
+from plait.config.checkpoint import Checkpoint
+from plait.config.options import read_options
+from plait.engine import messages
+from plait.engine.client import EngineProcess, error_from
+from plait.errors import EngineDeadError, PlaitError
+from plait.frontend.generation import Generation, OpenReplies
+from plait.frontend.outputs import RequestOutput
+from plait.frontend.params import SamplingParams
+from plait.frontend.requests import Prompt, RequestMaker
+from plait.frontend.tokenizer import Message, Tokenizer
+
+
+class _Stream:
+    """The waiting reader of some generations."""
+
+    def __init__(self) -> None:
+        self.woken = asyncio.Event()
+        self.grown: dict[Generation, None] = {}
+        self.error: PlaitError | None = None
+
+
+class _LoopState:
+    """The requests of one event loop. Only that loop touches them."""
+
+    def __init__(self, engine: EngineProcess) -> None:
+        self._engine = engine
+        self.replies = OpenReplies()
+        self.streams: dict[Generation, _Stream] = {}
+
+    def handle(self, message: messages.FromEngine) -> None:
+        if isinstance(message, messages.Stepped):
+            for reply, cut_short in self.replies.advance(message.progress):
+                if cut_short:
+                    self._engine.send(messages.Abort([reply.request.id]))
+                stream = self.streams[reply.generation]
+                stream.grown[reply.generation] = None
+                stream.woken.set()
+        elif isinstance(message, messages.Refused) and message.request_id in self.replies.by_id:
+            generation = self.replies.by_id[message.request_id].generation
+            self._fail([self.streams[generation]], message.failure)
+        elif isinstance(message, messages.Failure):
+            self._fail(self.streams.values(), message)
+
+    def _fail(self, streams: Iterable[_Stream], failure: messages.Failure) -> None:
+        for stream in streams:
+            stream.error = error_from(failure)
+            stream.woken.set()
+
+
+class _Switchboard:
+    """Takes the engine's messages on the reader thread, and passes them to whoever waits."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.loops: dict[asyncio.AbstractEventLoop, _LoopState] = {}
+        self.calls: dict[int, Future[messages.Returned]] = {}
+        self.failure: messages.Failure | None = None
+
+    def handle(self, message: messages.FromEngine) -> None:
+        with self.lock:
+            if isinstance(message, messages.Returned):
+                self.calls.pop(message.call_id).set_result(message)
+                return
+            if isinstance(message, messages.Failure):
+                message = self.failure = messages.Failure(EngineDeadError.__name__, message.message)
+                while self.calls:
+                    self.calls.popitem()[1].set_exception(error_from(message))
+            for loop, state in list(self.loops.items()):
+                try:
+                    loop.call_soon_threadsafe(state.handle, message)
+                except RuntimeError:  # The loop is closed.
+                    del self.loops[loop]
+
+
+class AsyncLLM:
+    """Takes the arguments of `LLM`. The constructor blocks until the model is ready."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        config: str | os.PathLike[str] | None = None,
+        set: Iterable[str] = (),
+        **options: Any,
+    ) -> None:
+        self.options = read_options(options, config, set)
+        checkpoint = Checkpoint.open(model)
+        self._engine = EngineProcess(checkpoint.name, self.options)
+        self._close = weakref.finalize(self, self._engine.close)
+        try:
+            tokenizer = Tokenizer(checkpoint.folder)
+            self.maker = RequestMaker(checkpoint, tokenizer, self._engine.wait_until_ready())
+        except BaseException:
+            self.close()
+            raise
+        self._board = _Switchboard()
+        self._call_ids = itertools.count()
+        self._engine.listen(self._board.handle)
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        cache_salt: str | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields the output so far whenever it grows. Leaving the loop aborts the request."""
+        generation = await asyncio.to_thread(self.maker.make, prompt, sampling_params, cache_salt)
+        async with contextlib.aclosing(self.run([generation])) as outputs:
+            async for _, output in outputs:
+                yield output
+
+    async def chat(
+        self,
+        messages: Sequence[Message],
+        sampling_params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        prompt = await asyncio.to_thread(
+            self.maker.chat_prompt, messages, tools, chat_template_kwargs
+        )
+        generation = await asyncio.to_thread(self.maker.make, prompt, sampling_params, cache_salt)
+        async with contextlib.aclosing(self.run([generation])) as outputs:
+            async for _, output in outputs:
+                yield output
+
+    async def run(
+        self, generations: Sequence[Generation], *, streamed: bool = True
+    ) -> AsyncGenerator[tuple[int, RequestOutput], None]:
+        """Run what `maker` made. Yields each generation's index with its output so far.
+
+        A slow reader gets fewer and larger steps, and holds nobody up.
+        """
+        with self._board.lock:
+            self.check_health()
+            state = self._board.loops.setdefault(
+                asyncio.get_running_loop(), _LoopState(self._engine)
+            )
+        stream = _Stream()
+        unfinished = {generation: index for index, generation in enumerate(generations)}
+        state.streams |= dict.fromkeys(generations, stream)
+        self._engine.send(messages.Add(state.replies.add(generations)))
+        try:
+            while unfinished:
+                await stream.woken.wait()
+                stream.woken.clear()
+                while stream.grown:
+                    generation = next(iter(stream.grown))
+                    del stream.grown[generation]
+                    if generation.finished:
+                        yield unfinished.pop(generation), generation.take()
+                    elif streamed:
+                        yield unfinished[generation], generation.take()
+                if stream.error and unfinished:
+                    raise stream.error
+        finally:
+            for generation in generations:
+                del state.streams[generation]
+            if open_ids := state.replies.remove(generations):
+                self._engine.send(messages.Abort(open_ids))
+
+    def check_health(self) -> None:
+        """Raises EngineDeadError if the engine has stopped."""
+        if self._board.failure:
+            raise error_from(self._board.failure)
+
+    async def cache_stats(self) -> dict[str, Any]:
+        """What `GET /v1/cache` gives."""
+        return await self._call("cache_stats")
+
+    async def clear_cache(self) -> dict[str, Any]:
+        """Drop everything that no running request holds."""
+        return await self._call("clear_cache")
+
+    def close(self) -> None:
+        """Stop the engine. Open requests get an EngineDeadError."""
+        self._close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def _call(self, method: str, *arguments: object) -> Any:
+        call_id = next(self._call_ids)
+        with self._board.lock:
+            self.check_health()
+            future = self._board.calls[call_id] = Future()
+            # A running future cannot be cancelled, so the reader thread can always complete it.
+            future.set_running_or_notify_cancel()
+        self._engine.send(messages.Call(call_id, method, list(arguments)))
+        returned = await asyncio.wrap_future(future)
+        if returned.failure:
+            raise error_from(returned.failure)
+        return returned.value

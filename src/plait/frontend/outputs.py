@@ -1,0 +1,44 @@
+"""What a request returns."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    logprob: float
+    rank: int | None
+    """From 1. None for a sampled token that is not among the likeliest reported."""
+    decoded_token: str
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """One reply so far. The `_diff` fields hold what is new since the last streamed output."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    """Includes the token that ended the reply, which `text` leaves out."""
+    logprobs: list[dict[int, Logprob]] | None = None
+    """For each token: itself first, then the likeliest tokens at its position."""
+    cumulative_logprob: float | None = None
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+    """The stop string or the one of `stop_token_ids` that ended the reply."""
+    num_cached_tokens: int = 0
+    text_diff: str = ""
+    token_ids_diff: list[int] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    finished: bool
+
+    @property
+    def num_cached_tokens(self) -> int:
+        """Prompt tokens that an earlier request had computed."""
+        return min(output.num_cached_tokens for output in self.outputs)

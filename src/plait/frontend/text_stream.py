@@ -1,0 +1,66 @@
+"""Turns tokens into text as they arrive, never giving out what may have to be taken back."""
+
+from collections.abc import Sequence
+
+from plait.frontend.tokenizer import Tokenizer
+
+_CONTEXT_TOKENS = 4
+
+
+class Detokenizer:
+    """Decodes a short window, since a token's text can depend on the token before it."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
+        self._tokenizer, self._skip_special = tokenizer, skip_special
+        self._window = list(prompt[-_CONTEXT_TOKENS:])
+        if self._decoded().endswith("\ufffd"):
+            self._window = []
+        self._num_given, self._given = len(self._window), self._decoded()
+
+    def push(self, token_id: int) -> str:
+        self._window.append(token_id)
+        text = self._decoded()
+        # The replacement character may be the start of one that the next token completes.
+        if len(text) <= len(self._given) or text.endswith("\ufffd"):
+            return ""
+        new = text[len(self._given) :]
+        self._window = self._window[self._num_given :]
+        self._num_given, self._given = len(self._window), self._decoded()
+        return new
+
+    def flush(self) -> str:
+        return self._decoded()[len(self._given) :]
+
+    def _decoded(self) -> str:
+        return self._tokenizer.decode(self._window, skip_special_tokens=self._skip_special)
+
+
+class StopScanner:
+    """Passes text on up to the first stop string to be completed, however the text is split."""
+
+    def __init__(self, stops: Sequence[str], keep_stop: bool = False) -> None:
+        self._stops, self._keep_stop = stops, keep_stop
+        self._held = ""
+        self.found: str | None = None
+
+    def push(self, new: str) -> str:
+        text, self._held = self._held + new, ""
+        hits = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if hits:
+            end, start, self.found = min(hits)
+            return text[: end if self._keep_stop else start]
+        safe = min((_first_partial(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _first_partial(text: str, stop: str) -> int:
+    """Where the longest ending of `text` that could grow into `stop` begins."""
+    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return len(text) if at < 0 else at

@@ -1,0 +1,113 @@
+"""Text to tokens and back, and chat templates."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from plait.errors import CheckpointError, RequestError
+
+Message = Mapping[str, Any]
+
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable bytes as themselves, and the rest from U+0100 up."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    rest = [byte for byte in range(256) if byte not in printable]
+    return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(rest)}
+
+
+_BYTE_OF = _byte_level_alphabet()
+
+
+class Tokenizer:
+    """A checkpoint without tokenizer files still takes token ids; its text is always empty."""
+
+    def __init__(self, folder: Path) -> None:
+        self._hf: Any = None
+        if any((folder / name).exists() for name in _FILES):
+            from transformers import AutoTokenizer
+
+            try:
+                self._hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+                self._backend = self._hf.backend_tokenizer
+            except Exception as error:  # The Rust library raises plain Exception.
+                raise CheckpointError(f"Cannot load the tokenizer in {folder}: {error}") from error
+            self._backend.no_truncation()
+            self._backend.no_padding()
+
+    @property
+    def eos_id(self) -> int | None:
+        return None if self._hf is None else self._hf.eos_token_id
+
+    @property
+    def chat_template(self) -> Any:
+        return None if self._hf is None else self._hf.chat_template
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        if self._hf is None:
+            raise RequestError(
+                "This model has no tokenizer, so prompts must be token ids.", "prompt"
+            )
+        check_text(text, "prompt")
+        # Unlike `encode`, this lets other threads run meanwhile.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        return "" if self._hf is None else self._backend.decode(token_ids, skip_special_tokens)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds to the text. That may be only part of a character."""
+        name = None if self._hf is None else self._backend.id_to_token(token_id)
+        if name is None:
+            return b""
+        if byte := _BYTE_TOKEN.fullmatch(name):
+            return bytes.fromhex(byte[1])
+        text = self.decode([token_id])
+        if "\ufffd" in text and all(character in _BYTE_OF for character in name):
+            return bytes(_BYTE_OF[character] for character in name)
+        # SentencePiece drops the space of a token that comes first.
+        return (name.replace("\u2581", " ") if name.startswith("\u2581") else text).encode()
+
+    def render_chat(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        *,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        """transformers runs the template in Jinja's sandbox."""
+        if not self.chat_template:
+            raise RequestError("This model has no chat template; send a plain prompt.", "messages")
+        if not messages or not all(isinstance(m, Mapping) and "role" in m for m in messages):
+            raise RequestError("messages must be a list of objects with a role.", "messages")
+        # Keywords of the call below would steer it, and `chat_template` would replace the template.
+        reserved = self._hf.apply_chat_template.__code__
+        for name in variables or ():
+            if name == "messages" or name in reserved.co_varnames[: reserved.co_argcount]:
+                raise RequestError(
+                    f"chat_template_kwargs cannot set {name}.", "chat_template_kwargs"
+                )
+        try:
+            return self._hf.apply_chat_template(
+                list(messages),
+                tools=tools or None,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                **(variables or {}),
+            )
+        except Exception as error:  # A template is a program: it can raise anything.
+            raise RequestError(f"The chat template refused this: {error}", "messages") from error
+
+
+def check_text(text: str, param: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"{param} is not valid Unicode: it has a lone surrogate at {error.start}.", param
+        ) from None

@@ -1,0 +1,1 @@
+"""Each operation twice, with one signature: `reference` in PyTorch and `gpu` in Triton."""

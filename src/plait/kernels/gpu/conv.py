@@ -1,0 +1,126 @@
+"""Causal depthwise convolution, with the latest inputs kept in a state slot."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from plait.kernels.layout import Layout
+
+
+@triton.jit
+def _inputs_at(x, history, resumes, offsets, live, x_stride, CHANNELS: tl.constexpr):
+    """Inputs at `offsets` from the sequence's first token. Negative ones are in its history.
+
+    `x` points at that token and `history` just past the state's last row.
+    """
+    fresh = tl.load(x + offsets * x_stride, live & (offsets >= 0), other=0.0)
+    old = tl.load(history + offsets * CHANNELS, live & (offsets < 0) & resumes, other=0.0)
+    return tl.where(offsets >= 0, fresh, old)
+
+
+@triton.jit
+def _save(x, history, resumes, state, count, live, x_stride, CHANNELS, KEPT: tl.constexpr):
+    """Write the state after `count` tokens. Oldest first, so that `state` may be the history."""
+    for row in tl.static_range(KEPT):
+        offset = (count - KEPT + row).to(tl.int64)
+        latest = _inputs_at(x, history, resumes, offset, live, x_stride, CHANNELS)
+        tl.store(state + row * CHANNELS, latest, live)
+
+
+@triton.jit
+def _decode(
+    x, taps, states, out, sources, targets, x_stride, state_stride,
+    CHANNELS: tl.constexpr, KEPT: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    live = channels < CHANNELS
+    source, target = tl.load(sources + token), tl.load(targets + token)
+    history = states + source.to(tl.int64) * state_stride + channels
+    state = states + target.to(tl.int64) * state_stride + channels
+    window = (tl.load(x + token * x_stride + channels, live),)
+    for row in tl.static_range(KEPT - 1, -1, -1):
+        older = tl.load(history + row * CHANNELS, live & (source > 0), other=0.0)
+        window = (older,) + window  # type: ignore[assignment]  # noqa: RUF005 (Triton has no `*`)
+    total = tl.zeros([BLOCK], tl.float32)
+    for row in tl.static_range(KEPT + 1):
+        total += window[row].to(tl.float32) * tl.load(taps + row * CHANNELS + channels, live)
+    tl.store(out + token * CHANNELS + channels, total * tl.sigmoid(total), live)
+    for row in tl.static_range(KEPT):
+        tl.store(state + row * CHANNELS, window[row + 1], live)
+
+
+@triton.jit(do_not_specialize=["num_decodes"])
+def _prefill(
+    x, taps, states, out, sources, token_offsets, pieces, num_decodes, x_stride, state_stride,
+    CHANNELS: tl.constexpr, KEPT: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    piece = pieces + 4 * tl.program_id(0)
+    first, length, prefill = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2)
+    origin = tl.load(token_offsets + prefill).to(tl.int64)
+    source = tl.load(sources + num_decodes + prefill)
+    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    live = channels < CHANNELS
+    inputs = x + origin * x_stride + channels
+    history = states + source.to(tl.int64) * state_stride + KEPT * CHANNELS + channels
+    for done in range(0, length, BLOCK_TOKENS):
+        steps = (done + tl.arange(0, BLOCK_TOKENS))[:, None]
+        inside = (steps < length) & live[None, :]
+        total = tl.zeros([BLOCK_TOKENS, BLOCK], tl.float32)
+        for row in tl.static_range(KEPT + 1):
+            offsets = first - origin + steps - KEPT + row
+            window = _inputs_at(
+                inputs[None, :], history[None, :], source > 0, offsets, inside, x_stride, CHANNELS
+            )
+            total += (
+                window.to(tl.float32) * tl.load(taps + row * CHANNELS + channels, live)[None, :]
+            )
+        at = (first + steps).to(tl.int64) * CHANNELS + channels[None, :]
+        tl.store(out + at, total * tl.sigmoid(total), inside)
+    snapshot = tl.load(piece + 3)
+    if snapshot > 0:
+        state = states + snapshot.to(tl.int64) * state_stride + channels
+        count = first + length - origin
+        _save(inputs, history, source > 0, state, count, live, x_stride, CHANNELS, KEPT)
+
+
+@triton.jit(do_not_specialize=["num_decodes"])
+def _finish_prefill(
+    x, states, sources, targets, token_offsets, num_decodes, x_stride, state_stride,
+    CHANNELS: tl.constexpr, KEPT: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A launch of its own, because the target may be the source that `_prefill` still reads."""
+    prefill = tl.program_id(0)
+    origin = tl.load(token_offsets + prefill).to(tl.int64)
+    count = tl.load(token_offsets + prefill + 1) - origin
+    source = tl.load(sources + num_decodes + prefill).to(tl.int64)
+    target = tl.load(targets + num_decodes + prefill).to(tl.int64)
+    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    _save(
+        x + origin * x_stride + channels,
+        states + source * state_stride + KEPT * CHANNELS + channels, source > 0,
+        states + target * state_stride + channels, count, channels < CHANNELS, x_stride,
+        CHANNELS, KEPT,
+    )  # fmt: skip
+
+
+def causal_conv(x: Tensor, taps: Tensor, states: Tensor, layout: Layout) -> Tensor:
+    out, (_, kept, channels) = x.new_empty(x.shape), states.shape
+    shape = x.stride(0), states.stride(0), channels, kept
+    # With one warp to a program no two warps hold the same channel, so in-place writes are safe.
+    block = 256
+    blocks = triton.cdiv(channels, block)
+    if layout.num_decodes:
+        _decode[layout.num_decodes, blocks](
+            x, taps, states, out, layout.sources, layout.targets, *shape, block, num_warps=1
+        )
+    if layout.num_prefills:
+        _prefill[len(layout.pieces), blocks](
+            x, taps, states, out, layout.sources, layout.token_offsets, layout.pieces,
+            layout.num_decodes, *shape, 8, block,
+        )  # fmt: skip
+        _finish_prefill[layout.num_prefills, blocks](
+            x, states, layout.sources, layout.targets, layout.token_offsets, layout.num_decodes,
+            *shape, block, num_warps=1,
+        )  # fmt: skip
+    return out

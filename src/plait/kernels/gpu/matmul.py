@@ -1,0 +1,15 @@
+"""Matrix products inside kernels."""
+
+import triton
+import triton.language as tl
+
+
+def padded(size: int) -> int:
+    """The smallest block that holds `size` and that `tl.dot` accepts."""
+    return max(16, triton.next_power_of_2(size))
+
+
+@triton.jit
+def dot(left, right, total=None):
+    """Triton rounds float32 operands to 10 bits by default, which would make float32 inexact."""
+    return tl.dot(left, right, total, input_precision="ieee")

@@ -1,0 +1,157 @@
+"""Where a step's tokens and states are: planned once on the host, read by every layer."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plait.cache.spec import Ints
+
+PIECE_TOKENS = 64
+QUERY_TILE_TOKENS = 128
+SPLIT_UNIT_TOKENS = 64
+
+
+class Prefill(NamedTuple):
+    """One prefill sequence in Python numbers."""
+
+    tokens: slice
+    start: int
+    row: int
+    source: int
+    target: int
+    pieces: list[tuple[slice, int]]
+    """The tokens of each piece, and the slot for a snapshot after it."""
+
+
+@dataclass
+class Layout:
+    """Tokens are packed: one for each decode sequence, then each prefill's run. All int32.
+
+    A source of 0 starts from a zero state. A target of 0 marks a sequence whose output nobody
+    reads: a kernel may skip it, but must still write finite values.
+    """
+
+    page_table: Tensor
+    num_decodes: int
+    positions: Tensor
+    """Per token."""
+    rows: Tensor
+    """Per token: its row of the page table."""
+    sources: Tensor
+    """Per sequence."""
+    targets: Tensor
+    split_offsets: Tensor
+    """Decode attention is divided into splits. Decode i owns those from entry i to entry i + 1."""
+    split_owners: Tensor
+    """Per split: its decode, or -1 for padding."""
+    token_offsets: Tensor
+    """Prefill i has the tokens from entry i to entry i + 1."""
+    piece_offsets: Tensor
+    pieces: Tensor
+    """Prefills, cut for recurrent kernels, as (first token, length, prefill, snapshot slot).
+
+    A piece ends wherever a snapshot is wanted, so a snapshot can sit at any token.
+    """
+    query_tiles: Tensor
+    """Prefills, cut for attention, as (first token, length), longest context first."""
+
+    @property
+    def num_prefills(self) -> int:
+        return len(self.token_offsets) - 1
+
+    @cached_property
+    def prefills(self) -> list[Prefill]:
+        """For the reference kernels. On a GPU this waits for the device."""
+        found, pieces = [], self.pieces.tolist()
+        tokens, offsets = self.token_offsets.tolist(), self.piece_offsets.tolist()
+        for index in range(self.num_prefills):
+            first, sequence = tokens[index], self.num_decodes + index
+            own = pieces[offsets[index] : offsets[index + 1]]
+            found.append(
+                Prefill(
+                    slice(first, tokens[index + 1]),
+                    int(self.positions[first]),
+                    int(self.rows[first]),
+                    int(self.sources[sequence]),
+                    int(self.targets[sequence]),
+                    [(slice(begin, begin + length), slot) for begin, length, _, slot in own],
+                )
+            )
+        return found
+
+    @cached_property
+    def decode_groups(self) -> list[Tensor]:
+        """For the reference kernels: decodes of like length, so that padding stays under half."""
+        sizes = self.positions[: self.num_decodes].clamp(min=255).add(1).log2().ceil()
+        return [torch.where(sizes == size)[0] for size in sizes.unique()]
+
+
+def _offsets(counts: Ints, first: int = 0) -> Ints:
+    offsets = np.full(len(counts) + 1, first, np.int32)
+    offsets[1:] += np.cumsum(counts, dtype=np.int32)
+    return offsets
+
+
+def _ramps(counts: Ints) -> Ints:
+    """0 to count - 1 for each count, joined."""
+    return (np.arange(counts.sum()) - np.repeat(_offsets(counts)[:-1], counts)).astype(np.int32)
+
+
+def _cut(bounds: Ints, size: int) -> tuple[Ints, Ints]:
+    """The start and length of parts of at most `size` that never cross one of `bounds`."""
+    parts = -(-np.diff(bounds) // size)
+    firsts = np.repeat(bounds[:-1], parts) + _ramps(parts) * size
+    return firsts, np.minimum(size, np.repeat(bounds[1:], parts) - firsts)
+
+
+def plan_decodes(lengths: Ints, wanted_splits: int) -> dict[str, Ints]:
+    """Share attention out evenly, however unequal the lengths. Sizes depend only on the count."""
+    units = -(-lengths // SPLIT_UNIT_TOKENS)
+    splits = -(-units // max(1, -(-int(units.sum()) // wanted_splits)))
+    offsets = _offsets(splits)
+    owners = np.full(len(lengths) + wanted_splits, -1, np.int32)
+    owners[: offsets[-1]] = np.repeat(np.arange(len(lengths)), splits)
+    return {"split_offsets": offsets, "split_owners": owners}
+
+
+def plan_prefills(starts: Ints, counts: Ints, snapshots: Ints, num_decodes: int) -> dict[str, Ints]:
+    """`snapshots` has three rows: the index among these prefills, the position, the slot."""
+    token_offsets = _offsets(counts, num_decodes)
+    owners, positions, slots = snapshots
+    ends = token_offsets[owners] + positions - starts[owners]
+    firsts, lengths = _cut(np.union1d(token_offsets, ends), PIECE_TOKENS)
+    pieces = np.zeros((len(firsts), 4), np.int32)
+    pieces[:, 0], pieces[:, 1] = firsts, lengths
+    pieces[:, 2] = np.searchsorted(token_offsets, firsts, side="right") - 1
+    pieces[np.searchsorted(firsts + lengths, ends), 3] = slots
+    return {
+        "token_offsets": token_offsets,
+        "piece_offsets": np.searchsorted(firsts, token_offsets).astype(np.int32),
+        "pieces": pieces,
+        "query_tiles": np.stack(_cut(token_offsets, QUERY_TILE_TOKENS), axis=1)[::-1],
+    }
+
+
+_NO_PREFILLS = {
+    "token_offsets": np.zeros(1, np.int32),
+    "piece_offsets": np.zeros(1, np.int32),
+    "pieces": np.zeros((0, 4), np.int32),
+    "query_tiles": np.zeros((0, 2), np.int32),
+}
+
+
+def plan_layout(
+    rows: Ints, starts: Ints, counts: Ints, snapshots: Ints, num_decodes: int, wanted_splits: int
+) -> dict[str, Ints]:
+    """Every array of a `Layout` but the state slots. Arguments are per sequence, as in a plan."""
+    decodes = plan_decodes(starts[:num_decodes] + 1, wanted_splits)
+    if num_decodes == len(rows):
+        return {"positions": starts, "rows": rows} | decodes | _NO_PREFILLS
+    own = snapshots - np.array([[num_decodes], [0], [0]], np.int32)
+    prefills = plan_prefills(starts[num_decodes:], counts[num_decodes:], own, num_decodes)
+    positions = np.repeat(starts, counts) + _ramps(counts)
+    return {"positions": positions, "rows": np.repeat(rows, counts)} | decodes | prefills

@@ -1,0 +1,1 @@
+"""Layers. Each declares its weights and cache arrays, and computes through `Kernels`."""

@@ -1,0 +1,67 @@
+"""Grouped-query attention over paged KV."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from plait.cache.spec import CacheArray, Kind
+from plait.kernels.interface import HeadNorms, KvPages
+from plait.layers.base import Layer, Step, Weight, dtype_name, prefixed
+from plait.layers.linear import Linear
+from plait.layers.norm import RmsNorm
+from plait.layers.rope import Rope
+
+
+class Attention(Layer):
+    """With `gated`, each head's query is followed by a gate on that head's output."""
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        rope: Rope,
+        dtype: torch.dtype,
+        *,
+        bias: bool = False,
+        head_norm: Callable[[int], RmsNorm] | None = None,
+        gated: bool = False,
+    ) -> None:
+        super().__init__()
+        self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size
+        self.rope, self.gated = rope, gated
+        kv_size = kv_heads * head_size
+        sizes = {"q_proj": heads * head_size * (1 + gated), "k_proj": kv_size, "v_proj": kv_size}
+        self.qkv = Linear(width, sizes, dtype, bias=bias)
+        self.out = Linear(heads * head_size, {"o_proj": width}, dtype, bias=bias)
+        self.query_norm = head_norm(head_size) if head_norm else None
+        self.key_norm = head_norm(head_size) if head_norm else None
+
+    def cache_arrays(self) -> list[CacheArray]:
+        shape, dtype = (self.kv_heads, self.head_size), dtype_name(self.qkv.weight.dtype)
+        return [CacheArray(name, Kind.PAGE, shape, dtype) for name in KvPages._fields]
+
+    def weights(self) -> dict[str, Weight]:
+        weights = self.qkv.weights() | self.out.weights()
+        if self.query_norm and self.key_norm:
+            weights |= prefixed("q_norm", self.query_norm.weights())
+            weights |= prefixed("k_norm", self.key_norm.weights())
+        return weights
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        query, key, value = self.qkv.parts(x)
+        query, gate = query.unflatten(1, (self.heads, -1)), None
+        key, value = (part.unflatten(1, (self.kv_heads, -1)) for part in (key, value))
+        if self.gated:
+            query, gate = query.chunk(2, dim=-1)
+        norms = None
+        if self.query_norm and self.key_norm:
+            norms = HeadNorms(self.query_norm.gain, self.key_norm.gain, self.key_norm.eps)
+        pages = KvPages(**self.cache)
+        query = step.kernels.rotate_and_store(
+            query, key, value, norms, self.rope.rotations, pages, step.layout
+        )
+        mixed = step.kernels.paged_attention(query, pages, self.head_size**-0.5, gate, step.layout)
+        return self.out(mixed.flatten(1))

@@ -1,0 +1,62 @@
+"""What every layer has in common."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from plait.cache.spec import CacheArray
+from plait.kernels.interface import Kernels
+from plait.kernels.layout import Layout
+
+
+class Step(NamedTuple):
+    """What a forward pass needs besides its input."""
+
+    kernels: Kernels
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Weight:
+    """Where one tensor of a checkpoint goes. `target` is a view with that tensor's shape."""
+
+    target: Tensor
+    convert: Callable[[Tensor], Tensor] | None = None
+    """Applied in float32."""
+    dummy_mean: float = 0.0
+    """What random weights are centred on, so that activations keep a realistic size."""
+
+
+def prefixed(prefix: str, weights: dict[str, Weight]) -> dict[str, Weight]:
+    return {f"{prefix}.{name}": weight for name, weight in weights.items()}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def placeholder(*shape: int, dtype: torch.dtype = torch.float32) -> nn.Parameter:
+    """A weight with no memory yet, so that a model can be sized without being loaded."""
+    return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
+
+
+class Layer(nn.Module):
+    """Maps normalised hidden states [tokens, width] to an update of the residual stream."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.cache: dict[str, Tensor] = {}
+        """The pool behind each of `cache_arrays`, by name, with the slot as first axis."""
+
+    def cache_arrays(self) -> list[CacheArray]:
+        return []
+
+    def weights(self) -> dict[str, Weight]:
+        """By their usual names in a checkpoint, relative to this layer."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        raise NotImplementedError

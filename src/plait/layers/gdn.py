@@ -1,0 +1,83 @@
+"""Gated delta net (arXiv 2412.06464): a short convolution, then the gated delta rule."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from plait.cache.spec import CacheArray, Kind
+from plait.kernels.interface import DeltaGates
+from plait.layers.base import Layer, Step, Weight, dtype_name, placeholder, prefixed
+from plait.layers.linear import Linear
+from plait.layers.norm import RmsNorm
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    key_heads: int
+    key_size: int
+    value_heads: int
+    value_size: int
+    conv_width: int
+
+    @property
+    def sections(self) -> list[int]:
+        """The channels of queries, keys and values."""
+        return [self.key_heads * self.key_size] * 2 + [self.value_heads * self.value_size]
+
+
+class GatedDeltaNet(Layer):
+    def __init__(
+        self, width: int, shape: DeltaShape, eps: float, dtype: torch.dtype, state_dtype: str
+    ) -> None:
+        super().__init__()
+        self.shape, self.state_dtype = shape, state_dtype
+        channels, heads, inner = sum(shape.sections), shape.value_heads, shape.sections[2]
+        sizes = {
+            "in_proj_qkv": channels,
+            "in_proj_z": inner,
+            "in_proj_b": heads,
+            "in_proj_a": heads,
+        }
+        self.project = Linear(width, sizes, dtype)
+        self.taps = placeholder(shape.conv_width, channels)
+        self.rate, self.rate_bias = placeholder(heads), placeholder(heads)
+        self.norm = RmsNorm(shape.value_size, eps)
+        self.out = Linear(inner, {"out_proj": width}, dtype)
+
+    def cache_arrays(self) -> list[CacheArray]:
+        shape = self.shape
+        recurrent = shape.value_heads, shape.value_size, shape.key_size
+        conv = shape.conv_width - 1, sum(shape.sections)
+        return [
+            CacheArray("recurrent", Kind.STATE, recurrent, self.state_dtype),
+            CacheArray("conv", Kind.STATE, conv, dtype_name(self.out.weight.dtype)),
+        ]
+
+    def weights(self) -> dict[str, Weight]:
+        return {
+            "conv1d.weight": Weight(self.taps.T[:, None], dummy_mean=0.25),
+            "A_log": Weight(self.rate, convert=torch.exp, dummy_mean=-3.0),
+            "dt_bias": Weight(self.rate_bias),
+            **self.project.weights(),
+            **prefixed("norm", self.norm.weights()),
+            **self.out.weights(),
+        }
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        kernels, shape = step.kernels, self.shape
+        qkv, gate, write, decay = self.project.parts(x)
+        qkv = kernels.causal_conv(qkv, self.taps, self.cache["conv"], step.layout)
+        query, key, value = qkv.split(shape.sections, dim=-1)
+        mixed = kernels.gated_delta_rule(
+            query.unflatten(1, (shape.key_heads, -1)),
+            key.unflatten(1, (shape.key_heads, -1)),
+            value.unflatten(1, (shape.value_heads, -1)),
+            DeltaGates(decay, write, self.rate, self.rate_bias),
+            self.cache["recurrent"],
+            step.layout,
+        )
+        gate = gate.unflatten(1, (shape.value_heads, -1))
+        return self.out(
+            kernels.gated_rms_norm(mixed, gate, self.norm.gain, self.norm.eps).flatten(1)
+        )

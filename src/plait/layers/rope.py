@@ -1,0 +1,75 @@
+"""Rotary position embeddings and their scalings."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.errors import CheckpointError
+
+Parameters = dict[str, Any]
+
+
+def _llama3(rates: Tensor, rope: Parameters) -> tuple[Tensor, float]:
+    """Slow the pairs that turn only a few times in the trained context; keep the fast ones."""
+    turns = rates * rope["original_max_position_embeddings"] / (2 * math.pi)
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    return torch.lerp(rates / rope["factor"], rates, kept), 1.0
+
+
+def _yarn(rates: Tensor, rope: Parameters) -> tuple[Tensor, float]:
+    """As Llama 3, but blended by pair index, and with attention sharpened (arXiv 2309.00071)."""
+
+    def pair_turning(times: float) -> float:
+        wavelength = rope["original_max_position_embeddings"] / (2 * math.pi * times)
+        return len(rates) * math.log(wavelength, rope["rope_theta"])
+
+    def sharpening(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(rope["factor"], 1))
+
+    fast, slow = pair_turning(rope.get("beta_fast") or 32), pair_turning(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, 2 * len(rates) - 1)
+    slowed = ((torch.arange(len(rates)) - fast) / (slow - fast or 1e-3)).clamp(0, 1)
+    scale = sharpening(1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        scale = sharpening(rope["mscale"]) / sharpening(rope["mscale_all_dim"])
+    return torch.lerp(rates, rates / rope["factor"], slowed), rope.get("attention_factor") or scale
+
+
+SCALINGS: dict[str, Callable[[Tensor, Parameters], tuple[Tensor, float]]] = {
+    "default": lambda rates, rope: (rates, 1.0),
+    # Dynamic scaling starts only past `max_position_embeddings`, which no request may exceed.
+    "dynamic": lambda rates, rope: (rates, 1.0),
+    "linear": lambda rates, rope: (rates / rope["factor"], 1.0),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}
+
+
+class Rope:
+    """One table of rotations, shared by a model's attention layers."""
+
+    def __init__(self, rope: Parameters, rotated_size: int, max_positions: int) -> None:
+        kind = rope.get("rope_type", "default")
+        if kind not in SCALINGS:
+            raise CheckpointError(
+                f"rope_type {kind!r} is not supported. Supported: {', '.join(SCALINGS)}."
+            )
+        self.max_positions = max_positions
+        if kind == "yarn":
+            trained = rope["original_max_position_embeddings"]
+            rope = rope | {"factor": rope.get("factor") or max_positions / trained}
+            # Model cards turn YaRN on without raising `max_position_embeddings`.
+            self.max_positions = max(max_positions, int(trained * rope["factor"]))
+        rates = 1.0 / rope["rope_theta"] ** (torch.arange(0, rotated_size, 2) / rotated_size)
+        self._rates, self._scale = SCALINGS[kind](rates, rope)
+        self.rotations = torch.empty(0, rotated_size)
+
+    def build(self, num_positions: int, device: torch.device) -> None:
+        angles = torch.arange(num_positions, device=device)[:, None] * self._rates.to(device)
+        self.rotations = torch.cat([angles.cos(), angles.sin()], dim=-1) * self._scale

@@ -1,0 +1,1 @@
+"""One shared decoder, the loader, and a small file for each family."""

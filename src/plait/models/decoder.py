@@ -1,0 +1,96 @@
+"""The decoder that every family shares: embedding, residual blocks, final norm, output head."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from plait.cache.spec import CacheArray
+from plait.layers.base import Layer, Step, Weight, placeholder, prefixed
+from plait.layers.norm import RmsNorm
+from plait.layers.rope import Rope
+
+
+@dataclass(frozen=True)
+class Dtypes:
+    model: torch.dtype
+    state: str
+
+
+class Block(nn.Module):
+    """`x + layer(norm(x))`. The two names are those of the parts in a checkpoint."""
+
+    def __init__(self, norm_name: str, norm: RmsNorm, name: str, layer: Layer) -> None:
+        super().__init__()
+        self.norm_name, self.norm = norm_name, norm
+        self.name, self.layer = name, layer
+
+    def weights(self) -> dict[str, Weight]:
+        norm = prefixed(self.norm_name, self.norm.weights())
+        return norm | prefixed(self.name, self.layer.weights())
+
+
+class Decoder(nn.Module):
+    """Built without memory. `allocate`, then fill `weights()`, then `bind_cache`."""
+
+    def __init__(
+        self,
+        vocab_size: int,
+        blocks: list[Block],
+        norm: RmsNorm,
+        rope: Rope,
+        dtype: torch.dtype,
+        *,
+        tied_head: bool,
+    ) -> None:
+        super().__init__()
+        self.embedding = placeholder(vocab_size, len(norm.gain), dtype=dtype)
+        self.own_head = None if tied_head else placeholder(*self.embedding.shape, dtype=dtype)
+        self.blocks = blocks
+        # Registers the blocks' weights; `blocks` itself keeps their type.
+        self._registered = nn.ModuleList(blocks)
+        self.norm, self.rope = norm, rope
+
+    @property
+    def head(self) -> Tensor:
+        return self.embedding if self.own_head is None else self.own_head
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.parameters())
+
+    def allocate(self, device: torch.device, max_seq_len: int) -> None:
+        self.to_empty(device=device)
+        self.rope.build(max_seq_len, device)
+
+    def weights(self) -> dict[str, Weight]:
+        weights = {"model.embed_tokens.weight": Weight(self.embedding)}
+        for block in self.blocks:
+            weights |= block.weights()
+        weights |= prefixed("model.norm", self.norm.weights())
+        if self.own_head is not None:
+            weights["lm_head.weight"] = Weight(self.own_head)
+        return weights
+
+    def cache_arrays(self) -> tuple[CacheArray, ...]:
+        return tuple(
+            replace(array, name=f"{block.name}.{array.name}")
+            for block in self.blocks
+            for array in block.layer.cache_arrays()
+        )
+
+    def bind_cache(self, pools: Mapping[str, Tensor]) -> None:
+        for block in self.blocks:
+            names = (array.name for array in block.layer.cache_arrays())
+            block.layer.cache = {name: pools[f"{block.name}.{name}"] for name in names}
+
+    def forward(self, tokens: Tensor, step: Step, wanted: Tensor | None = None) -> Tensor:
+        """Final hidden states of the tokens at the indices `wanted`, or of all."""
+        x, update = F.embedding(tokens, self.embedding), None
+        for block in self.blocks:
+            update = block.layer(block.norm(x, step, update), step)
+        if wanted is not None and update is not None:
+            x, update = x.index_select(0, wanted), update.index_select(0, wanted)
+        return self.norm(x, step, update)

@@ -1,0 +1,119 @@
+"""Runs plans on one device."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from plait.cache.pool import NO_IDS
+from plait.cache.spec import Kind
+from plait.engine.engine import PendingResult
+from plait.kernels.interface import Kernels
+from plait.kernels.layout import Layout, plan_layout
+from plait.layers.base import Step
+from plait.models.decoder import Decoder
+from plait.runtime.arena import Arena
+from plait.runtime.graphs import DecodeGraphs
+from plait.runtime.sampler import Sampler
+from plait.runtime.transfer import download, upload
+from plait.scheduler.plan import Logprobs, Plan, StepResult
+from plait.scheduler.scheduler import Limits
+
+# Decode attention aims for this many programs on each multiprocessor.
+_PROGRAMS_PER_SM = 4
+
+
+class LocalExecutor:
+    """Everything is queued on one stream, which gives plans and their operations their order."""
+
+    def __init__(self, decoder: Decoder, kernels: Kernels, arena: Arena, limits: Limits) -> None:
+        self.decoder, self.arena = decoder, arena
+        self.device = decoder.embedding.device
+        self.graphs: DecodeGraphs | None = None
+        self._kernels = kernels
+        # One row more than the scheduler has: padding reads and writes the sinks through it.
+        self._padding_row = limits.num_rows
+        shape = limits.num_rows + 1, arena.spec.pages_for(limits.max_seq_len)
+        self._page_table = torch.zeros(shape, dtype=torch.int32, device=self.device)
+        self.sampler = Sampler(kernels, limits.num_rows + 1, len(decoder.head), self.device)
+        self._logits = decoder.head.new_empty(limits.num_rows, len(decoder.head))
+        self._wanted_splits = self._count_splits()
+        decoder.bind_cache(arena.arrays)
+
+    @torch.inference_mode()
+    def submit(self, plan: Plan) -> PendingResult:
+        for op in plan.ops:
+            self.arena.apply(op)
+        if plan.admissions:
+            self.sampler.admit(plan.admissions)
+        if plan.table_updates.size:
+            rows, indices, slots = upload({"all": plan.table_updates}, self.device)["all"]
+            self._page_table[rows, indices] = slots
+        outputs = []
+        if self.graphs and plan.num_decodes == len(plan.rows) > 0:
+            size = self.graphs.size_for(plan.num_decodes)
+            self.graphs.replay(size, self._arrays(plan, size - plan.num_decodes))
+        elif len(plan.rows):
+            self._forward(upload(self._arrays(plan), self.device))
+        if len(plan.sampled):
+            logits, lengths = self._logits[: len(plan.sampled)], plan.starts + plan.counts
+            outputs = self.sampler.sample(logits, plan.rows[plan.sampled], lengths[plan.sampled])
+        fetch = download(outputs, self.device)
+
+        def result() -> StepResult:
+            tokens, *logprobs = fetch() or [NO_IDS]
+            return StepResult(tokens, Logprobs(*logprobs) if logprobs else None)
+
+        return result
+
+    @torch.inference_mode()
+    def capture_graphs(self) -> None:
+        def padding(size: int) -> dict[str, NDArray[Any]]:
+            return self._arrays(Plan.empty(), size)
+
+        self.graphs = DecodeGraphs(self._padding_row, padding, self._forward, self.device)
+
+    def close(self) -> None:
+        self.arena.close()
+        self.graphs = None
+        self.decoder.to_empty(device="meta")
+
+    def _arrays(self, plan: Plan, padding: int = 0) -> dict[str, NDArray[Any]]:
+        """What `_forward` reads. Only a plan of decodes alone may be padded."""
+
+        def padded(array: NDArray[np.int32], fill: int) -> NDArray[np.int32]:
+            return np.concatenate([array, np.full(padding, fill, np.int32)]) if padding else array
+
+        rows, starts = padded(plan.rows, self._padding_row), padded(plan.starts, 0)
+        num_decodes = plan.num_decodes + padding
+        arrays = plan_layout(
+            rows, starts, plan.counts, plan.snapshots, num_decodes, self._wanted_splits
+        )
+        arrays |= {"sources": padded(plan.sources, 0), "targets": padded(plan.targets, 0)}
+        if len(plan.tokens):
+            last_tokens = np.cumsum(plan.counts, dtype=np.int32) - 1
+            arrays |= {"tokens": plan.tokens, "wanted": last_tokens[plan.sampled]}
+        return arrays
+
+    def _forward(self, sent: dict[str, Tensor]) -> None:
+        """Leaves the sampled sequences' logits in `_logits`."""
+        fields = dict(sent)
+        prefill_tokens, wanted = fields.pop("tokens", None), fields.pop("wanted", None)
+        layout = Layout(self._page_table, len(sent["split_offsets"]) - 1, **fields)
+        decode_rows = layout.rows[: layout.num_decodes]
+        stopped = self.sampler.stopped.index_select(0, decode_rows)
+        layout.targets[: layout.num_decodes].masked_fill_(stopped, 0)
+        tokens = self.sampler.last_tokens.index_select(0, decode_rows)
+        if prefill_tokens is not None:
+            tokens = torch.cat([tokens, prefill_tokens])
+        hidden = self.decoder(tokens, Step(self._kernels, layout), wanted)
+        torch.mm(hidden, self.decoder.head.T, out=self._logits[: len(hidden)])
+
+    def _count_splits(self) -> int:
+        paged = [array for array in self.arena.spec.arrays if array.kind is Kind.PAGE]
+        if self.device.type == "cpu" or not paged:
+            return 8
+        processors = torch.cuda.get_device_properties(self.device).multi_processor_count
+        return max(1, _PROGRAMS_PER_SM * processors // paged[0].shape[0])

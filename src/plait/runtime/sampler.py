@@ -1,0 +1,174 @@
+"""Turns logits into tokens on the device, for a batch of rows with different settings."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from plait.cache.spec import Ints
+from plait.kernels.interface import Kernels
+from plait.runtime.transfer import upload
+from plait.scheduler.plan import Admission
+from plait.scheduler.request import MAX_LOGIT_BIASES, MAX_STOP_IDS
+
+_SETTINGS = np.dtype(
+    [
+        ("temperature", np.float32),
+        ("top_p", np.float32),
+        ("log_min_p", np.float32),
+        ("presence", np.float32),
+        ("frequency", np.float32),
+        ("repetition", np.float32),
+        ("top_k", np.int32),
+        ("logprobs", np.int32),
+        ("seed", np.uint64),
+        ("penalised", np.bool_),
+        ("biased", np.bool_),
+    ]
+)
+# In a row of `_uses`: bit 0 marks a prompt token, and the rest counts uses in the reply.
+_IN_PROMPT, _IN_REPLY = 1, 2
+
+
+def _noise_keys(seeds: NDArray[np.uint64], positions: Ints) -> Ints:
+    """SplitMix64 of seed and position, so that a draw survives preemption and any batching."""
+
+    def mix(x: NDArray[Any]) -> NDArray[Any]:
+        x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+        x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
+        return x ^ (x >> 31)
+
+    keys = mix(mix(seeds) + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
+    return keys.view(np.int32).reshape(-1, 2)
+
+
+class Sampler:
+    """Bias, then penalties, temperature, top-k, top-p and min-p: the order of transformers.
+
+    A stage that no row of the batch asks for is not launched.
+    """
+
+    def __init__(
+        self, kernels: Kernels, num_rows: int, vocab_size: int, device: torch.device
+    ) -> None:
+        self._kernels, self._vocab_size, self._device = kernels, vocab_size, device
+        self._settings = np.zeros(num_rows, _SETTINGS)
+
+        def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=device)
+
+        self.last_tokens = zeros(num_rows)
+        self.stopped = zeros(num_rows, dtype=torch.bool)
+        """Rows that have sampled a stop id, though the scheduler may not know it yet."""
+        self._stop_ids = zeros(num_rows, MAX_STOP_IDS)
+        self._bias_ids = zeros(num_rows, MAX_LOGIT_BIASES, dtype=torch.int64)
+        self._biases = zeros(num_rows, MAX_LOGIT_BIASES, dtype=torch.float32)
+        # Rows are cleared when a request needs one. With neutral penalties, old counts do nothing.
+        self._uses = torch.empty(num_rows, vocab_size, dtype=torch.int32, device=device)
+
+    def admit(self, admissions: list[Admission]) -> None:
+        count = len(admissions)
+        stop_ids = np.full((count, MAX_STOP_IDS), -1, np.int32)
+        bias_ids = np.zeros((count, MAX_LOGIT_BIASES), np.int32)
+        biases = np.zeros((count, MAX_LOGIT_BIASES), np.float32)
+        for index, admission in enumerate(admissions):
+            own = admission.sampling
+            stop_ids[index, : len(own.stop_ids)] = own.stop_ids
+            bias_ids[index, : len(own.logit_bias)] = list(own.logit_bias)
+            biases[index, : len(own.logit_bias)] = list(own.logit_bias.values())
+            self._remember(admission)
+        rows = np.array([admission.row for admission in admissions])
+        arrays = {"rows": rows, "stop_ids": stop_ids, "bias_ids": bias_ids, "biases": biases}
+        sent = upload(arrays, self._device)
+        at = sent["rows"].long()
+        self.stopped.index_fill_(0, at, False)
+        self._stop_ids.index_copy_(0, at, sent["stop_ids"])
+        self._bias_ids.index_copy_(0, at, sent["bias_ids"].long())
+        self._biases.index_copy_(0, at, sent["biases"])
+
+    def sample(self, logits: Tensor, rows: Ints, positions: Ints) -> list[Tensor]:
+        """The tokens; and if any row wants them, their log-probabilities and the alternatives'."""
+        own = self._settings[rows]
+        arrays: dict[str, NDArray[Any]] = {
+            "rows": rows,
+            "temperature": own["temperature"],
+            "floors": np.full(len(rows), -np.inf, np.float32),
+            "keys": _noise_keys(own["seed"], positions),
+        }
+        penalised, biased = own["penalised"].any(), own["biased"].any()
+        cut = np.flatnonzero((own["top_k"] < self._vocab_size) | (own["top_p"] < 1))
+        relative = (own["log_min_p"] > -np.inf).any()
+        if penalised:
+            arrays |= {name: own[name] for name in ("presence", "frequency", "repetition")}
+        if len(cut):
+            arrays |= {"cut": cut, "top_k": own["top_k"][cut], "top_p": own["top_p"][cut]}
+        if relative:
+            arrays["margins"] = own["log_min_p"] * np.maximum(own["temperature"], 1e-30)
+        sent = upload(arrays, self._device)
+        at, scores, floors = sent["rows"].long(), logits, sent["floors"]
+
+        if biased:
+            scores = scores.float().scatter_add(1, self._bias_ids[at], self._biases[at])
+        if penalised:
+            scores = self._penalise(scores.float(), at, sent)
+        if len(cut):
+            floors[sent["cut"]] = _nucleus_floors(scores, int(own["top_k"][cut].max()), sent)
+        if relative:
+            floors = torch.maximum(floors, scores.amax(dim=1) + sent["margins"])
+        tokens = self._kernels.pick_tokens(scores, sent["temperature"], floors, sent["keys"])
+
+        self.last_tokens.index_copy_(0, at, tokens)
+        stops = (self._stop_ids[at] == tokens[:, None]).any(dim=1)
+        self.stopped.index_copy_(0, at, stops | self.stopped[at])
+        if penalised:
+            self._uses[at, tokens] += _IN_REPLY
+        alternatives = int(own["logprobs"].max())
+        if alternatives < 0:
+            return [tokens]
+        logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
+        top, top_ids = logprobs.topk(min(alternatives, self._vocab_size))
+        return [tokens, logprobs.gather(1, tokens.long()[:, None])[:, 0], top_ids.int(), top]
+
+    def _remember(self, admission: Admission) -> None:
+        own, vocab_size = admission.sampling, self._vocab_size
+        greedy = own.temperature == 0 or own.top_k == 1
+        penalties = own.presence_penalty, own.frequency_penalty, own.repetition_penalty
+        penalised = penalties != (0, 0, 1)
+        self._settings[admission.row] = (
+            0 if greedy else own.temperature,
+            1 if greedy else own.top_p,
+            -math.inf if greedy or not own.min_p else math.log(own.min_p),
+            *penalties,
+            vocab_size if greedy or own.top_k <= 0 else min(own.top_k, vocab_size),
+            -1 if own.logprobs is None else own.logprobs,
+            own.seed,
+            penalised,
+            bool(own.logit_bias),
+        )
+        if penalised:
+            prompt, reply = np.split(admission.tokens, [admission.prompt_length])
+            uses = np.bincount(reply, minlength=vocab_size) * _IN_REPLY
+            uses[prompt] |= _IN_PROMPT
+            self._uses[admission.row] = upload({"uses": uses}, self._device)["uses"]
+
+    def _penalise(self, scores: Tensor, at: Tensor, sent: dict[str, Tensor]) -> Tensor:
+        uses, repetition = self._uses[at], sent["repetition"][:, None]
+        repeated = torch.where(scores > 0, scores / repetition, scores * repetition)
+        scores = torch.where(uses > 0, repeated, scores)
+        in_reply = uses // _IN_REPLY
+        scores -= in_reply * sent["frequency"][:, None]
+        return scores.sub_((in_reply > 0) * sent["presence"][:, None])
+
+
+def _nucleus_floors(scores: Tensor, widest: int, sent: dict[str, Tensor]) -> Tensor:
+    """The lowest score that top-k and then top-p let through, for the rows that use either."""
+    cut = sent["cut"]
+    best = scores[cut].topk(widest).values.float()
+    outside = torch.arange(widest, device=scores.device) >= sent["top_k"][:, None]
+    scaled = (best - best[:, :1]) / sent["temperature"][cut, None]
+    shares = scaled.masked_fill_(outside, -torch.inf).softmax(dim=1)
+    kept = (shares.cumsum(dim=1) - shares < sent["top_p"][:, None]) & ~outside
+    return best.gather(1, (kept.sum(dim=1, keepdim=True) - 1).clamp(min=0))[:, 0]

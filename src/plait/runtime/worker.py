@@ -1,0 +1,91 @@
+"""The engine's process: `python -m plait.runtime.worker SOCKET_DESCRIPTOR`."""
+
+import gc
+import os
+import queue
+import sys
+import threading
+import traceback
+
+from plait.config.checkpoint import Checkpoint
+from plait.engine import messages
+from plait.engine.engine import Engine
+from plait.engine.messages import Channel, Failure, ToEngine
+from plait.errors import EngineDeadError, PlaitError, RequestError
+
+
+def _failure(error: Exception) -> Failure:
+    if isinstance(error, PlaitError):
+        return Failure(type(error).__name__, str(error), getattr(error, "param", None))
+    return Failure(EngineDeadError.__name__, f"The engine failed: {error!r}")
+
+
+def _read(channel: Channel, inbox: "queue.SimpleQueue[ToEngine]") -> None:
+    try:
+        while message := channel.receive():
+            inbox.put(message)
+    except Exception:
+        traceback.print_exc()
+    # The front is gone. Leave at once, even in the middle of loading or of a step.
+    os._exit(1)
+
+
+def _handle(engine: Engine, channel: Channel, message: ToEngine) -> None:
+    if isinstance(message, messages.Add):
+        for request in message.requests:
+            try:
+                engine.scheduler.add(request)
+            except RequestError as error:
+                channel.send(messages.Refused(request.id, _failure(error)))
+    elif isinstance(message, messages.Abort):
+        for request_id in message.request_ids:
+            engine.scheduler.abort(request_id)
+    elif isinstance(message, messages.Call):
+        try:
+            value = getattr(engine, message.method)(*message.arguments)
+            channel.send(messages.Returned(message.call_id, value))
+        except PlaitError as error:
+            channel.send(messages.Returned(message.call_id, None, _failure(error)))
+
+
+def _serve(channel: Channel, inbox: "queue.SimpleQueue[ToEngine]") -> None:
+    # Imported only now, so that the reader is already watching the front during this slow import.
+    from plait.runtime.build import build_engine
+
+    start = inbox.get()
+    assert isinstance(start, messages.Start)
+    built = build_engine(Checkpoint.open(start.model), start.options)
+    engine = built.engine
+    # A full collection over everything imported would stall a step for a tenth of a second.
+    gc.freeze()
+    channel.send(messages.Ready(built.info))
+    while True:
+        while not (inbox.empty() and engine.busy):
+            message = inbox.get()
+            if isinstance(message, messages.Stop):
+                return
+            _handle(engine, channel, message)
+        progress = engine.step()
+        if progress is not None and len(progress.request_ids):
+            channel.send(messages.Stepped(progress))
+
+
+def main() -> None:
+    channel = Channel(int(sys.argv[1]), ToEngine)
+    inbox: queue.SimpleQueue[ToEngine] = queue.SimpleQueue()
+    threading.Thread(target=_read, args=(channel, inbox), daemon=True).start()
+    status = 1
+    try:
+        _serve(channel, inbox)
+        status = 0
+    except Exception as error:
+        if not isinstance(error, PlaitError):
+            traceback.print_exc()
+        channel.send(_failure(error))
+    finally:
+        # The interpreter's own exit takes seconds with torch, and can hang on a faulted GPU.
+        os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Decides what each step computes. Works in integers and imports no torch."""

@@ -1,0 +1,37 @@
+"""One sequence to generate, as the engine sees it: token ids and numbers, no text."""
+
+from dataclasses import dataclass, field
+
+from plait.cache.spec import Ints
+
+MAX_STOP_IDS = 64
+MAX_LOGIT_BIASES = 1024
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to pick tokens, with every default already filled in."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    seed: int = 0
+    logprobs: int | None = None
+    """How many alternatives to report beside each token's log-probability."""
+    stop_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    id: int
+    """Not negative, and never used twice with one engine."""
+    prompt: Ints
+    max_tokens: int | None
+    """None means as many as fit."""
+    sampling: Sampling = field(default_factory=Sampling)
+    salt: str = ""

@@ -1,0 +1,78 @@
+"""The scheduler's record of requests: an object each, and a row of shared arrays while running."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from plait.cache.manager import Lease
+from plait.cache.spec import Ints
+from plait.scheduler.request import MAX_STOP_IDS, Request
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    request: Request
+    tokens: Ints
+    """What the next prefill must cover: the prompt, and any reply made before a preemption."""
+    max_length: int
+    cached_tokens: int | None = None
+    """Set by the first admission: resuming after a preemption is not a hit."""
+    snapshot_points: set[int] = field(default_factory=set)
+    """Positions where a snapshot is planned or being written."""
+    awaited: tuple[Sequence, int] | None = None
+    """Another sequence's snapshot that is worth waiting for."""
+
+
+@dataclass(eq=False, slots=True)
+class Running:
+    sequence: Sequence
+    lease: Lease
+    row: int
+    pages_sent: int = 0
+    """How much of the lease the executor's page table has."""
+
+
+class Rows:
+    """What a decode step needs of every running request, so that it takes no Python loop."""
+
+    def __init__(self, num_rows: int) -> None:
+        self.request_ids = np.full(num_rows, -1, np.int64)
+        self.decoding = np.zeros(num_rows, np.bool_)
+        self.computed = np.zeros(num_rows, np.int32)
+        """Tokens covered by the steps planned so far, finished or not."""
+        self.known = np.zeros(num_rows, np.int32)
+        self.max_length = np.zeros(num_rows, np.int32)
+        self.room = np.zeros(num_rows, np.int32)
+        self.states = np.zeros(num_rows, np.int32)
+        self.stop_ids = np.zeros((num_rows, MAX_STOP_IDS), np.int32)
+        self.tokens = np.zeros((num_rows, 1024), np.int32)
+        self._free = list(reversed(range(num_rows)))
+
+    @property
+    def full(self) -> bool:
+        return not self._free
+
+    def take(self, sequence: Sequence, lease: Lease) -> int:
+        row, request = self._free.pop(), sequence.request
+        self.request_ids[row] = request.id
+        self.computed[row], self.known[row] = lease.hit_length, len(sequence.tokens)
+        self.max_length[row] = sequence.max_length
+        self.states[row] = lease.state[0] if len(lease.state) else 0
+        self.stop_ids[row] = -1
+        self.stop_ids[row, : len(request.sampling.stop_ids)] = request.sampling.stop_ids
+        self.set_room(row, lease.room)
+        self.tokens[row, : len(sequence.tokens)] = sequence.tokens
+        return row
+
+    def set_room(self, row: int, room: int) -> None:
+        self.room[row] = room
+        width = self.tokens.shape[1]
+        # The step that fills the room samples one token more.
+        if room >= width:
+            self.tokens = np.pad(self.tokens, ((0, 0), (0, max(width, room + 1 - width))))
+
+    def give_back(self, row: int) -> None:
+        self.request_ids[row], self.decoding[row] = -1, False
+        self._free.append(row)

@@ -1,0 +1,52 @@
+"""Every failure, in OpenAI's error shape."""
+
+import json
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from plait.errors import ConfigError, EngineDeadError, PlaitError, RequestError
+
+_TYPES = {401: "authentication_error", 404: "not_found_error"}
+
+
+def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
+    kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
+    return {"error": {"message": message, "type": kind, "param": param, "code": None}}
+
+
+def error_response(status: int, message: str, param: str | None = None) -> Response:
+    # Escaped to ASCII, because a message may quote text that is not valid Unicode.
+    body = json.dumps(error_body(status, message, param))
+    return Response(body, status, media_type="application/json")
+
+
+def status_of(error: PlaitError) -> int:
+    if isinstance(error, RequestError | ConfigError):
+        return 400
+    return 503 if isinstance(error, EngineDeadError) else 500
+
+
+def install_error_handlers(app: FastAPI) -> None:
+    @app.exception_handler(PlaitError)
+    async def own(_: Request, error: PlaitError) -> Response:
+        return error_response(status_of(error), str(error), getattr(error, "param", None))
+
+    @app.exception_handler(HTTPException)
+    async def http(_: Request, error: HTTPException) -> Response:
+        response = error_response(error.status_code, error.detail)
+        response.headers.update(error.headers or {})
+        return response
+
+    @app.exception_handler(RequestValidationError)
+    async def malformed(_: Request, error: RequestValidationError) -> Response:
+        first = error.errors()[0]
+        if first["type"] == "json_invalid":
+            return error_response(400, f"The body is not valid JSON: {first['ctx']['error']}.")
+        path = [str(part) for part in first["loc"][1:]]
+        if not path:
+            return error_response(400, "The body must be a JSON object, sent as application/json.")
+        return error_response(400, f"{'.'.join(path)}: {first['msg']}.", path[0])

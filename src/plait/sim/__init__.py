@@ -1,0 +1,1 @@
+"""The real scheduler and cache with no model behind them. Imports no torch."""

@@ -1,0 +1,59 @@
+import os
+
+# Before torch loads, and inherited by servers: two threads on busy cores are far slower than one.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+import json
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family, **config)` gives the folder of a random checkpoint. Do not edit it."""
+    from transformers.utils import logging
+
+    from support import tiny_models
+
+    logging.disable_progress_bar()
+    made = {}
+
+    def folder(family, **overrides):
+        key = json.dumps([family, overrides], sort_keys=True)
+        if key not in made:
+            made[key] = tiny_models.make(family, tmp_path_factory.mktemp(family), **overrides)
+        return made[key]
+
+    return folder
+
+
+@pytest.fixture
+def start():
+    """`start(model, **options)` gives a watched LLM that is closed after the test."""
+    from support.engines import WatchedLLM
+
+    started = []
+
+    def make(model, **options):
+        started.append(WatchedLLM(model, **options))
+        return started[-1]
+
+    yield make
+    for llm in started:
+        llm.close()

@@ -1,0 +1,169 @@
+import itertools
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from plait.cache import CacheArray, CacheManager, CacheSpec, Copy, Kind, Match
+from plait.cache.memory import choose_chunk_bytes
+from plait.scheduler.request import Request, Sampling
+from support.hash_executor import KV, STATE, HashedEngine
+
+IDS = itertools.count()
+both_kinds = pytest.mark.parametrize("arrays", [(KV, STATE), (KV,)], ids=["hybrid", "attention"])
+
+
+def text(length, seed=0):
+    """Texts of different seeds differ from their first token on."""
+    return [1000 + seed, *np.random.default_rng(seed).integers(50, size=length - 1).tolist()]
+
+
+def send(engine, prompt, max_tokens=3, stop_ids=(), salt=""):
+    sampling = Sampling(stop_ids=stop_ids)
+    request = Request(next(IDS), np.array(prompt, np.int32), max_tokens, sampling, salt)
+    engine.add(request)
+    return request.id
+
+
+def hit(engine, prompt, **how):
+    request_id = send(engine, prompt, **how)
+    engine.finish()
+    return engine.hits[request_id]
+
+
+@both_kinds
+def test_a_cold_prefix_that_arrives_together_is_computed_once(arrays):
+    engine = HashedEngine(arrays)
+    for seed in range(1, 9):
+        send(engine, text(301) + text(10, seed))
+    engine.finish()
+    assert engine.executor.prefilled == 301 + 8 * 10
+
+
+@both_kinds
+def test_prefixes_shared_at_two_depths_are_each_computed_once(arrays):
+    engine = HashedEngine(arrays)
+    for seed in range(6):
+        send(engine, text(101) + text(50, 1 + seed % 2) + text(10, 10 + seed))
+    engine.finish()
+    assert engine.executor.prefilled == 101 + 2 * 50 + 6 * 10
+
+
+def test_a_latecomer_gets_a_snapshot_from_a_prefill_in_progress():
+    engine = HashedEngine()
+    send(engine, text(301) + text(10, 1))
+    engine.step()
+    assert hit(engine, text(301) + text(10, 2)) == 301
+
+
+def test_followers_go_on_when_their_leader_is_aborted():
+    engine = HashedEngine()
+    leader, *_ = (send(engine, text(50) + text(10, seed)) for seed in range(1, 4))
+    engine.step()
+    engine.abort(leader)
+    engine.finish()
+    assert engine.executor.prefilled == 60 + 50 + 2 * 10
+
+
+def test_a_waiting_follower_does_not_hold_up_others():
+    engine = HashedEngine(batch_tokens=512, depth=1)
+    leader, _, other = (send(engine, text(100, seed)) for seed in (0, 0, 1))
+    assert engine.step().request_ids.tolist() == [leader, other]
+
+
+def test_a_fork_that_was_seen_gets_a_snapshot():
+    engine = HashedEngine()
+    assert [hit(engine, text(101) + text(30, seed)) for seed in (1, 2, 3)] == [0, 0, 101]
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3])
+@pytest.mark.parametrize("stop_ids", [(), (3,)], ids=["length", "stop"])
+def test_the_next_turn_reuses_all_but_the_last_token(depth, stop_ids):
+    engine, history = HashedEngine(depth=depth), []
+    for turn in range(4):
+        request_id = send(engine, history + text(21, turn), max_tokens=30, stop_ids=stop_ids)
+        engine.finish()
+        assert engine.hits[request_id] == max(0, len(history) - 1)
+        history += text(21, turn) + engine.replies[request_id]
+
+
+@both_kinds
+def test_salts_separate_tenants(arrays):
+    engine = HashedEngine(arrays)
+    together = [send(engine, text(60), salt=salt) for salt in ("a", "b")]
+    engine.finish()
+    assert [engine.hits[request_id] for request_id in together] == [0, 0]
+    assert [hit(engine, text(60), salt=salt) for salt in ("", "a", "b")] == [0, 59, 59]
+
+
+def test_a_conversation_holds_each_page_once():
+    engine, history = HashedEngine(), []
+    for turn in range(5):
+        request_id = send(engine, history + text(7, turn))
+        engine.finish()
+        history += text(7, turn) + engine.replies[request_id]
+    assert engine.cache.memory.pages.num_used == engine.cache.spec.pages_for(len(history) - 1)
+
+
+def test_a_burst_with_every_state_taken_skips_snapshots_and_waits():
+    engine = HashedEngine(chunks=12)
+    for seed in range(30):
+        send(engine, text(5, seed), max_tokens=3)
+    engine.step()
+    assert engine.scheduler.num_waiting > 20
+    engine.finish()
+    assert len(engine.hits) == 30
+
+
+def test_a_refused_lease_changes_nothing():
+    engine = HashedEngine(chunks=30)
+    hit(engine, text(40))
+    cache, before = engine.cache, engine.cache.usage()
+    assert cache.acquire(cache.match(np.array(text(40), np.int32)), 4000) is None
+    assert cache.usage() == before
+    lease = cache.acquire(Match(), 4)
+    before = cache.usage()
+    assert not cache.extend(lease, 4000)
+    assert cache.usage() == before
+
+
+def test_scattered_slots_are_packed_to_make_room_for_the_other_kind():
+    cache = HashedEngine(chunks=50).cache
+    leases = [cache.acquire(Match(), 4) for _ in range(16)]
+    for lease in leases[:-1]:
+        cache.release(lease)
+    cache.take_ops()
+    assert cache.extend(leases[-1], cache.max_tokens(4096))
+    copies = [op for op in cache.take_ops() if isinstance(op, Copy)]
+    assert [(op.kind, len(op.sources)) for op in copies] == [(Kind.STATE, 1)]
+    assert cache.memory.active_bytes > 0.98 * cache.memory.budget_bytes
+
+
+@pytest.mark.parametrize("budget_bytes", [256 << 20, 3 * 10**9, 60 << 30])
+def test_one_long_request_can_use_nearly_the_whole_budget(budget_bytes):
+    arrays = (
+        CacheArray("kv", Kind.PAGE, (16384,), "bfloat16"),
+        CacheArray("state", Kind.STATE, (12877824,), "float32"),
+    )
+    spec = CacheSpec(arrays)
+    cache = CacheManager(spec, budget_bytes, choose_chunk_bytes(budget_bytes, 2 << 20))
+    longest = cache.max_tokens(2**30)
+    assert cache.acquire(Match(), longest)
+    assert longest * spec.kv_bytes_per_token + spec.state_bytes > 0.99 * budget_bytes
+
+
+@pytest.mark.parametrize(
+    ("modules", "barred"),
+    [
+        ("plait.cache", {"torch", "transformers", "msgspec", "yaml"}),
+        ("plait.engine.engine, plait.sim.executor, plait.server.run", {"torch"}),
+        ("plait.cli.main", {"torch", "transformers", "fastapi"}),
+    ],
+)
+def test_the_core_stays_light(modules, barred):
+    code = f"import sys, {modules}; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
+    assert not barred & set(loaded.stdout.split())

@@ -1,0 +1,89 @@
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+
+from plait import AsyncLLM, EngineDeadError, SamplingParams
+from support.places import POCKET
+from support.servers import PLAIT, SMALL, Server, eventually, has_ended
+
+ENDLESS = dict(model="m", prompt="Later", max_tokens=30000, extra_body={"ignore_eos": True})
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
+@pytest.mark.parametrize("loaded", [True, False], ids=["serving", "loading"])
+def test_a_signal_leaves_no_process_behind(number, loaded):
+    with Server(POCKET, wait=loaded) as server:
+        children = eventually(server.children)
+        if loaded:
+            stream = server.client.completions.create(**ENDLESS, n=32, stream=True)
+            next(stream)
+        # As a terminal does on Ctrl-C: to the whole group, which this test started.
+        os.killpg(server.process.pid, number)
+        if loaded and number != signal.SIGKILL:
+            with pytest.raises(openai.APIError, match="engine"):
+                list(stream)
+        server.process.wait(60)
+        eventually(lambda: all(map(has_ended, children)))
+        assert "Traceback" not in server.log
+
+
+def test_when_the_engine_dies_open_requests_fail_and_so_does_health():
+    with Server(POCKET) as server, ThreadPoolExecutor() as pool:
+        whole = pool.submit(server.client.completions.create, **ENDLESS)
+        stream = server.client.completions.create(**ENDLESS, stream=True)
+        eventually(lambda: server.cache()["running_requests"] == 2)
+        server.children()[0].kill()
+        with pytest.raises(openai.APIError, match="killed by signal 9"):
+            list(stream)
+        with pytest.raises(openai.InternalServerError, match="killed by signal 9"):
+            whole.result()
+        assert server.http.get("/health").status_code == 503
+        assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+
+
+def test_async_llm_streams_aborts_and_closes():
+    question = [{"role": "user", "content": "Count from 3 to 9."}]
+    how = dict(chat_template_kwargs={"enable_thinking": False})
+
+    async def count():
+        params = SamplingParams(temperature=0, max_tokens=60)
+        return [output async for output in llm.chat(question, params, **how)]
+
+    async def leave_early():
+        async for _ in llm.generate("Later", SamplingParams(max_tokens=None, ignore_eos=True)):
+            assert (await llm.cache_stats())["running_requests"] == 1
+            break
+        for _ in range(500):
+            if not (await llm.cache_stats())["running_requests"]:
+                return True
+        return False
+
+    before = set(psutil.Process().children())
+    with AsyncLLM(POCKET, cache_memory="256MiB", max_batch_size=4) as llm:
+        (engine,) = set(psutil.Process().children()) - before
+        for _ in range(2):
+            outputs = asyncio.run(count())
+            assert "".join(o.outputs[0].text_diff for o in outputs) == outputs[-1].outputs[0].text
+            assert outputs[-1].outputs[0].text == "3, 4, 5, 6, 7, 8, 9."
+            assert [o.finished for o in outputs] == [False] * (len(outputs) - 1) + [True]
+        assert outputs[-1].num_cached_tokens == len(outputs[-1].prompt_token_ids) - 1
+        assert asyncio.run(leave_early())
+    assert has_ended(engine)
+    with pytest.raises(EngineDeadError):
+        asyncio.run(count())
+
+
+def test_a_port_in_use_is_reported_before_loading():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        command = [*PLAIT, "serve", POCKET, "--port", port, *SMALL]
+        done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stderr.startswith(f"plait: error: Cannot listen on 127.0.0.1 port {port}")

@@ -1,0 +1,39 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from plait.frontend.text_stream import Detokenizer, StopScanner
+from plait.frontend.tokenizer import Tokenizer
+from support.places import POCKET
+
+TOKENIZER = Tokenizer(POCKET)
+
+
+def streamed(token_ids, prompt=()):
+    detokenizer = Detokenizer(TOKENIZER, prompt, skip_special=True)
+    return [*map(detokenizer.push, token_ids), detokenizer.flush()]
+
+
+@given(st.lists(st.integers(0, 1023), max_size=30))
+def test_any_tokens_stream_to_what_they_decode_to(token_ids):
+    assert "".join(streamed(token_ids)) == TOKENIZER.decode(token_ids, skip_special_tokens=True)
+
+
+@given(st.text("ab é日🙂\n", max_size=20))
+def test_characters_are_never_split(text):
+    token_ids = TOKENIZER.encode(text)
+    assert "".join(streamed(token_ids, TOKENIZER.encode("日本語"))) == text
+    assert b"".join(map(TOKENIZER.token_bytes, token_ids)) == text.encode()
+
+
+@given(st.lists(st.text("abc", max_size=4)), st.lists(st.text("abc", min_size=1, max_size=4)))
+def test_a_stop_string_cuts_at_the_same_place_for_any_split(pieces, stops):
+    text = wanted = "".join(pieces)
+    for end in range(len(text), 0, -1):
+        if ending := [stop for stop in stops if text[:end].endswith(stop)]:
+            wanted = text[: end - max(map(len, ending))]
+    scanner, given_out = StopScanner(stops), ""
+    for piece in pieces:
+        given_out += scanner.push(piece)
+        if scanner.found:
+            break
+    assert given_out + scanner.flush() == wanted

@@ -1,0 +1,99 @@
+"""Engines for tests, and transformers as their oracle."""
+
+import functools
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from plait import LLM, SamplingParams
+from plait.cache import Kind, Partition
+
+GPU = torch.cuda.is_available()
+TOLERANCE = 1e-3
+
+
+class WatchedLLM(LLM):
+    """Checks the cache after every step, and keeps every free slot full of NaN."""
+
+    def __init__(self, model, **options):
+        defaults = dict(
+            dtype="float32",
+            cache_memory="256MiB" if GPU else "32MiB",
+            max_batch_size=16,
+            max_batch_tokens=512,
+            overlap=True,
+        )
+        super().__init__(model, **defaults | options)
+        self.engine, self.executor = self._engine, self._engine.executor
+        self.plans, self.peak_active_bytes = [], 0
+        self._poisoned = dict.fromkeys(Kind, ())
+        self._submit, self.executor.submit = self.executor.submit, self._watch
+        self._poison()
+
+    @property
+    def cache(self):
+        return self.engine.scheduler.cache
+
+    @property
+    def computed_tokens(self):
+        """Prefilled, as opposed to decoded or reused."""
+        return sum(len(plan.tokens) for plan in self.plans)
+
+    def _watch(self, plan):
+        self.cache.check()
+        self.plans.append(plan)
+        self.peak_active_bytes = max(self.peak_active_bytes, self.cache.memory.active_bytes)
+        result = self._submit(plan)
+        if any(isinstance(op, Partition) for op in plan.ops):
+            self._poisoned = dict.fromkeys(Kind, ())
+        self._poison()
+        return result
+
+    def _poison(self):
+        for kind, slots in self.executor.arena.slots.items():
+            pool = self.cache.memory.pools[kind]
+            free = np.setdiff1d(np.arange(1, pool.capacity + 1), pool.slot_of)
+            fresh = torch.from_numpy(np.setdiff1d(free, self._poisoned[kind]).astype(np.int64))
+            slots.view(torch.int32).index_fill_(0, fresh.to(slots.device), -1)
+            self._poisoned[kind] = free
+
+
+def greedy(max_tokens=8, **params):
+    return SamplingParams(
+        **dict(temperature=0, max_tokens=max_tokens, logprobs=20, ignore_eos=True) | params
+    )
+
+
+def tokens(length, seed=0):
+    return np.random.default_rng([length, seed]).integers(3, 256, length).tolist()
+
+
+@functools.lru_cache(maxsize=4)
+def oracle(model):
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+
+
+@torch.inference_mode()
+def expected_logits(model, prompt, reply):
+    """transformers' logits for each token of `reply`, from one uncached pass."""
+    ids = torch.tensor([prompt + reply[:-1]])
+    return oracle(model)(ids, use_cache=False, logits_to_keep=len(reply)).logits[0]
+
+
+def worst_error(model, result, *, is_greedy=True):
+    errors = []
+    for reply in result.outputs:
+        wanted = expected_logits(model, result.prompt_token_ids, reply.token_ids).log_softmax(-1)
+        for token, found, want in zip(reply.token_ids, reply.logprobs, wanted.numpy(), strict=True):
+            errors += [abs(one.logprob - want[other]) for other, one in found.items()]
+            if is_greedy:
+                errors.append(want.max() - want[token])
+    # Unlike the built-in max, this cannot overlook a NaN.
+    return np.max(errors)
+
+
+def assert_matches(model, results, **how):
+    assert results
+    for result in results:
+        assert worst_error(model, result, **how) < TOLERANCE

@@ -1,0 +1,154 @@
+"""An executor whose slots hold hashes of the prefixes they stand for, checked at every read."""
+
+import numpy as np
+
+from plait.cache import CacheArray, CacheManager, CacheSpec, Copy, Kind
+from plait.engine.engine import Engine
+from plait.scheduler.plan import StepResult
+from plait.scheduler.scheduler import Limits, Scheduler
+
+VOCAB, PAGE, CHUNK_BYTES = 5, 4, 256
+KV = CacheArray("kv", Kind.PAGE, (8,), "float32")  # 128 bytes a page
+STATE = CacheArray("state", Kind.STATE, (160,), "float32")  # 640 bytes, straddling chunks
+
+
+def prefix_hashes(salt, tokens):
+    """Entry i stands for the first i tokens."""
+    hashes = [sum(salt.encode())]
+    for token in tokens:
+        hashes.append((hashes[-1] * 1_000_003 + int(token) + 1) % (2**61 - 1))
+    return hashes
+
+
+def next_token(prefix_hash):
+    return prefix_hash // 7 % VOCAB
+
+
+def expected_reply(request, max_length):
+    tokens = request.prompt.tolist()
+    while len(tokens) < max_length:
+        tokens.append(next_token(prefix_hashes(request.salt, tokens)[-1]))
+        if tokens[-1] in request.sampling.stop_ids:
+            break
+    return tokens[len(request.prompt) :]
+
+
+class HashExecutor:
+    def __init__(self, spec):
+        self.spec, self.salts = spec, {}
+        self.slots = {kind: {} for kind in Kind}
+        self.capacity = dict.fromkeys(Kind, 0)
+        self.table, self.rows, self.stopped = {}, {}, set()
+        self.prefilled = 0
+
+    def submit(self, plan):
+        for op in plan.ops:
+            self._apply(op)
+        for admission in plan.admissions:
+            self.rows[admission.row] = admission.tokens.tolist(), admission.sampling.stop_ids
+            self.stopped.discard(admission.row)
+        for row, index, slot in plan.table_updates.T.tolist():
+            self.table[row, index] = slot
+        self.prefilled += len(plan.tokens)
+        self._check_no_state_is_shared(plan)
+        # Any order within a step must do, so nothing may be read that the same step writes.
+        writes, sampled, given = [], [], iter(plan.tokens.tolist())
+        for index, row in enumerate(plan.rows.tolist()):
+            start, end = plan.starts[index], plan.starts[index] + plan.counts[index]
+            history, stop_ids = self.rows[row]
+            if index >= plan.num_decodes:
+                assert [next(given) for _ in range(start, end)] == history[start:end]
+            hashes = prefix_hashes(self.salts[plan.request_ids[index]], history[:end])
+            writes += self._attend(row, start, end, hashes)
+            if row not in self.stopped:
+                writes += self._recur(plan, index, hashes)
+            if index in plan.sampled:
+                assert end == len(history)
+                history.append(next_token(hashes[-1]))
+                sampled.append(history[-1])
+                if history[-1] in stop_ids:
+                    self.stopped.add(row)
+        assert len({write[:3] for write in writes}) == len(writes), "two writers"
+        for kind, slot, offset, value in writes:
+            assert 1 <= slot <= self.capacity[kind]
+            self.slots[kind].setdefault(slot, {})[offset] = value
+        return lambda: StepResult(np.array(sampled, np.int32))
+
+    def _attend(self, row, start, end, hashes):
+        if not self.spec.kv_bytes_per_token:
+            return []
+        for at in range(start):
+            assert self.slots[Kind.PAGE][self.table[row, at // PAGE]][at % PAGE] == hashes[at + 1]
+        return [
+            (Kind.PAGE, self.table[row, at // PAGE], at % PAGE, hashes[at + 1])
+            for at in range(start, end)
+        ]
+
+    def _recur(self, plan, index, hashes):
+        if not self.spec.state_bytes:
+            return []
+        start, source = plan.starts[index], plan.sources[index]
+        assert self.slots[Kind.STATE][source][0] == hashes[start] if start else source == 0
+        own = [(at, slot) for which, at, slot in plan.snapshots.T.tolist() if which == index]
+        assert all(start < at < len(hashes) for at, _ in own)
+        return [(Kind.STATE, slot, 0, hashes[at]) for at, slot in [*own, (-1, plan.targets[index])]]
+
+    def _check_no_state_is_shared(self, plan):
+        foreign = set(plan.sources[plan.sources != plan.targets].tolist()) - {0}
+        assert not foreign & {*plan.targets.tolist(), *plan.snapshots[2].tolist()}
+
+    def _apply(self, op):
+        if isinstance(op, Copy):
+            slots = self.slots[op.kind]
+            assert max(*op.sources, *op.targets) <= self.capacity[op.kind]
+            for source, target in zip(op.sources.tolist(), op.targets.tolist(), strict=True):
+                slots[target] = dict(slots.get(source, {}))
+            return
+        assert sum(op.pool_chunks) <= op.total_chunks
+        for kind in Kind:
+            most = op.pool_chunks[kind] * CHUNK_BYTES // (self.spec.slot_bytes(kind) or 1)
+            self.slots[kind] = {slot: v for slot, v in self.slots[kind].items() if slot <= most}
+            self.capacity[kind] = most
+
+
+class HashedEngine(Engine):
+    """Keeps what each request has received."""
+
+    def __init__(
+        self, arrays=(KV, STATE), chunks=400, rows=8, batch_tokens=64, depth=2, **cache_options
+    ):
+        spec = CacheSpec(arrays, PAGE)
+        cache = CacheManager(spec, chunks * CHUNK_BYTES, CHUNK_BYTES, **cache_options)
+        scheduler = Scheduler(cache, Limits(rows, batch_tokens, max_seq_len=4096))
+        super().__init__(scheduler, HashExecutor(spec), depth)
+        self.cache, self.open, self.replies, self.hits = cache, {}, {}, {}
+
+    def add(self, request):
+        length = self.scheduler.capacity.max_length(len(request.prompt), request.max_tokens)
+        self.scheduler.add(request)
+        self.executor.salts[request.id] = request.salt
+        self.open[request.id], self.replies[request.id] = expected_reply(request, length), []
+
+    def abort(self, request_id):
+        self.scheduler.abort(request_id)
+        del self.open[request_id]
+
+    def step(self):
+        progress = super().step()
+        if progress:
+            self.hits |= progress.cached_tokens
+            for request_id, token in zip(progress.request_ids, progress.tokens, strict=True):
+                assert request_id in self.open
+                self.replies[request_id].append(token)
+            for request_id in progress.finished:
+                assert self.replies[request_id] == self.open.pop(request_id)
+                assert request_id in self.hits
+        return progress
+
+    def finish(self):
+        for _ in range(50_000):
+            if not self.busy:
+                break
+            self.step()
+        assert not self.open, "a request never finished"
+        assert self.cache.memory.active_bytes == 0
