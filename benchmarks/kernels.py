@@ -1,4 +1,4 @@
-"""plait's GPU kernels at Qwen3.5-9B's shapes, beside cuDNN and, where installed, FlashInfer and fla.
+"""The GPU kernels at Qwen3.5-9B's shapes, beside cuDNN and, where installed, FlashInfer and fla.
 
 Usage: python benchmarks/kernels.py [attention] [delta]
 """

@@ -5,6 +5,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 import json
+import sys
 
 import pytest
 import torch
@@ -12,6 +13,9 @@ from hypothesis import HealthCheck, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+# transformers would pick these GPU-only packages for the oracle, which runs on the CPU.
+sys.modules["fla"] = sys.modules["causal_conv1d"] = None
 
 settings.register_profile(
     "seeded",

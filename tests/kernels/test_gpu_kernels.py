@@ -11,6 +11,7 @@ import torch
 pytest.importorskip("triton")
 
 from plait.kernels import gpu, reference
+from support.engines import assert_matches, greedy, tokens
 from support.kernel_cases import DEVICE, Case
 
 ON_GPU = DEVICE.type == "cuda"
@@ -148,6 +149,16 @@ def test_sampling_picks_what_the_reference_picks():
     assert (picked != logits.argmax(1)).sum() > 4
     picked = gpu.pick_tokens(logits.fill_(torch.nan), temperatures, floors, keys)
     assert ((picked >= 0) & (picked < 9000)).all()
+
+
+@pytest.mark.skipif(ON_GPU, reason="every engine runs them")
+def test_a_whole_model_runs_on_the_interpreted_kernels(start, tiny):
+    llm = start(tiny("qwen3_5"))
+    llm.executor._kernels = gpu
+    results = llm.generate([tokens(1), tokens(70)], [greedy(4), greedy(2)])
+    results += llm.generate(tokens(70), greedy(2))
+    assert results[2].num_cached_tokens == 69
+    assert_matches(tiny("qwen3_5"), results)
 
 
 @pytest.mark.skipif(ON_GPU, reason="the other tests compile and run them")

@@ -116,13 +116,13 @@ def test_a_truncated_file_is_named(copy, name):
 
 
 def test_a_missing_folder_is_named(tmp_path):
-    with pytest.raises(CheckpointError, match="nowhere.*not a folder"):
+    with pytest.raises(CheckpointError, match=r"nowhere.*not a folder"):
         LLM(tmp_path / "nowhere")
 
 
 def test_dummy_weights_need_only_the_config(start, copy):
     (copy / "model.safetensors").unlink()
-    with pytest.raises(CheckpointError, match="no model.safetensors"):
+    with pytest.raises(CheckpointError, match=r"no model\.safetensors"):
         start(copy)
     (result,) = start(copy, load_format="dummy").generate(tokens(20), greedy())
     assert -100 < result.outputs[0].cumulative_logprob < 0

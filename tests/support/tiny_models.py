@@ -154,7 +154,7 @@ def _sensitive_value(config, name: str, weight: torch.Tensor) -> torch.Tensor:
     if name.endswith(("embed_tokens.weight", "embeddings.weight")):
         return embedding_scale * noise
     if config.tie_word_embeddings and "norm" in name and ".layers." not in name:
-        # A tied random model repeats its last token forever; random signs in the final norm stop that.
+        # A tied random model repeats its last token, unless the final norm has random signs.
         return weight - 1 + noise.sign() / (embedding_scale * math.sqrt(config.hidden_size))
     if name.endswith("bias"):
         return 0.1 * noise

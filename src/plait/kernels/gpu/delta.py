@@ -37,15 +37,15 @@ def _step(
     inside = (vs < VALUE)[:, None] & (ks < KEY)[None, :]
     state = tl.load(cells + source * state_stride, inside & (source > 0), other=0.0)
 
-    key_at = token * token_stride + head // (HEADS // KEY_HEADS) * KEY + ks[None, :]
-    q = tl.load(query + key_at, ks[None, :] < KEY, other=0.0).to(tl.float32)
-    k = tl.load(key + key_at, ks[None, :] < KEY, other=0.0).to(tl.float32)
+    key_at = token * token_stride + head // (HEADS // KEY_HEADS) * KEY + ks
+    q = tl.load(query + key_at, ks < KEY, other=0.0).to(tl.float32)
+    k = tl.load(key + key_at, ks < KEY, other=0.0).to(tl.float32)
     v = tl.load(value + token * token_stride + head * VALUE + vs, vs < VALUE).to(tl.float32)
     gate_at = token * gate_stride + head
     log_decay = _log_decay(tl.load(decay + gate_at), tl.load(rate + head), tl.load(bias + head))
     strength = tl.sigmoid(tl.load(write + gate_at).to(tl.float32))
-    q *= tl.rsqrt(tl.sum(q * q, 1) + 1e-6)[:, None] * KEY**-0.5
-    k *= tl.rsqrt(tl.sum(k * k, 1) + 1e-6)[:, None]
+    q = (q * (tl.rsqrt(tl.sum(q * q) + 1e-6) * KEY**-0.5))[None, :]
+    k = (k * tl.rsqrt(tl.sum(k * k) + 1e-6))[None, :]
 
     state = state.to(tl.float32) * tl.exp(log_decay)
     state += (strength * (v - tl.sum(state * k, 1)))[:, None] * k
@@ -74,7 +74,7 @@ def _prepare(
     query, key, decay, write, rate, bias, solvers, mixers, scales, pieces,
     token_stride, gate_stride,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr, BLOCK_KEY: tl.constexpr,
-    PIECE: tl.constexpr, SOLVE_DTYPE: tl.constexpr,
+    PIECE: tl.constexpr,
 ):  # fmt: skip
     """All of a piece's work that does not depend on the state, so that pieces run in parallel."""
     tl.static_assert(PIECE == 64, "_invert doubles six times")
@@ -99,7 +99,7 @@ def _prepare(
     at = (tokens * HEADS + head)[:, None] * PIECE + j
     tl.store(mixers + at, dot(q, tl.trans(k)) * between * q_scale[:, None], live[:, None])
     lower = tl.where(i > j, dot(k, tl.trans(k)) * between * (strength * k_scale)[:, None], 0.0)
-    solver = _invert(lower, PIECE, SOLVE_DTYPE).to(tl.float32) * strength[None, :]
+    solver = _invert(lower, PIECE, solvers.dtype.element_ty).to(tl.float32) * strength[None, :]
     tl.store(solvers + at, solver, live[:, None])
     own, total = scales + (piece * HEADS + head) * 4 * PIECE + steps, tl.sum(log_decay)
     tl.store(own, q_scale * tl.exp(elapsed))
@@ -143,7 +143,11 @@ def _scan(
 
         narrow = state.to(q.dtype)
         wanted = v.to(tl.float32) - dot(k, narrow) * k_in[:, None]
-        corrections = dot(solver, wanted.to(q.dtype))
+        if solver.dtype == q.dtype:
+            corrections = dot(solver, wanted.to(q.dtype))
+        else:
+            # bfloat16 would lose the solver's three extra bits, and float16 could overflow.
+            corrections = tl.dot(solver.to(tl.float32), wanted, input_precision="tf32")
         read = dot(mixer, corrections.to(q.dtype), dot(q, narrow) * q_in[:, None])
         state = dot(tl.trans(k), (corrections * k_out[:, None]).to(q.dtype), state * kept)
         tl.store(out + first * HEADS * VALUE + out_at, read, in_value)
@@ -160,7 +164,7 @@ def gated_delta_rule(
     tokens, heads, value_size = value.shape
     _, key_heads, key_size = key.shape
     token_stride, gate_stride = value.stride(0), gates.decay.stride(0)
-    assert query.stride(0) == key.stride(0) == token_stride and gates.write.stride(0) == gate_stride
+    assert tokens == 1 or query.stride(0) == key.stride(0) == token_stride, "one fused projection"
     out, block_key = value.new_empty(value.shape), padded(key_size)
     block_value, wide = min(32, padded(value_size)), value.dtype == torch.float32
     slices = triton.cdiv(value_size, block_value)
@@ -172,13 +176,12 @@ def gated_delta_rule(
         )  # fmt: skip
     if layout.num_prefills:
         num_pieces = len(layout.pieces)
-        solvers = value.new_empty(tokens, heads, PIECE_TOKENS)
-        mixers = torch.empty_like(solvers)
+        mixers = value.new_empty(tokens, heads, PIECE_TOKENS)
+        solvers = torch.empty_like(mixers, dtype=torch.float32 if wide else torch.float16)
         scales = value.new_empty(num_pieces, heads, 4, PIECE_TOKENS, dtype=torch.float32)
         _prepare[(num_pieces * heads,)](
             query, key, *gates, solvers, mixers, scales, layout.pieces, token_stride, gate_stride,
-            key_heads, heads, key_size, block_key, PIECE_TOKENS, tl.float32 if wide else tl.float16,
-            num_warps=16 if wide else 4,
+            key_heads, heads, key_size, block_key, PIECE_TOKENS, num_warps=16 if wide else 4,
         )  # fmt: skip
         _scan[slices, heads, layout.num_prefills](
             query, key, value, solvers, mixers, scales, states, out, layout.sources,

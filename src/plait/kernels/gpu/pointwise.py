@@ -47,7 +47,7 @@ def _gated_rms_norm(
 
 def gated_rms_norm(x: Tensor, gate: Tensor, gain: Tensor, eps: float) -> Tensor:
     tokens, heads, size = x.shape
-    assert x.is_contiguous() and gate.stride(1) == size
+    assert x.is_contiguous() and gate[0].is_contiguous()
     out, block = torch.empty_like(x), triton.next_power_of_2(size)
     block_heads = max(1, 2048 // block)
     grid = tokens, triton.cdiv(heads, block_heads)

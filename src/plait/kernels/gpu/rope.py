@@ -67,7 +67,9 @@ def rotate_and_store(
 ) -> Tensor:
     tokens, heads, size = query.shape
     _, page_size, kv_heads, _ = pages.keys.shape
-    assert query.stride(0) == key.stride(0) == value.stride(0), "one fused projection"
+    assert tokens == 1 or query.stride(0) == key.stride(0) == value.stride(0), (
+        "one fused projection"
+    )
     out = query.new_empty(query.shape)
     _rotate_and_store[triton.cdiv(tokens, _BLOCK_TOKENS), heads + kv_heads](
         query, key, value, out, *(norms or (None, None, 0.0)), rotations, *pages,
