@@ -15,6 +15,8 @@ from support.engines import GPU, TOLERANCE, expected_logits, tokens
 from support.places import POCKET
 from support.servers import Server, eventually
 
+# One worker runs these, so that the server starts once.
+pytestmark = pytest.mark.xdist_group("server")
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 
 

@@ -104,7 +104,12 @@ def test_convolution(dtype, channels, width):
 @each_dtype
 @pytest.mark.parametrize(
     "shape",
-    [(2, 4, 32, 16), (1, 2, 24, 40), pytest.param((16, 32, 128, 128), marks=real_size)],
+    [
+        (2, 4, 32, 16),
+        (1, 2, 24, 40),
+        pytest.param((2, 4, 64, 64), marks=real_size),
+        pytest.param((16, 32, 128, 128), marks=real_size),
+    ],
     ids=str,
 )
 def test_gated_delta_rule(dtype, shape):
@@ -122,8 +127,8 @@ def test_gated_delta_rule_stays_stable_when_one_key_repeats(dtype):
     gates.decay.fill_(-9)
     wide = [widened(argument) for argument in arguments]
     got, want = gpu.gated_delta_rule(*arguments), reference.gated_delta_rule(*wide)
-    # Sixty-four corrections all but cancel, which magnifies rounding. Instability gives 1e10.
-    assert (got - want).norm() < 4 * TOLERANCE[dtype] * want.norm()
+    # Sixty-four corrections all but cancel, which magnifies rounding.
+    assert (got - want).norm() < 2 * TOLERANCE[dtype] * want.norm()
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)

@@ -46,7 +46,7 @@ def test_preempted(start, model):
     chunk, page_bytes = (2 << 20 if GPU else 4096), 16 * spec.kv_bytes_per_token
     page_chunks = -(-9 * page_bytes // chunk)
     budget = (page_chunks + -(-3 * spec.state_bytes // chunk)) * chunk
-    llm = start(model, cache_memory=budget, page_size=16)
+    llm = start(model, cache_memory=budget, page_size=16, max_batch_tokens=4096)
     share = page_chunks * chunk // page_bytes * 16 // 3
     results = llm.generate([tokens(share - 20, seed) for seed in range(3)], greedy(60))
     assert llm.cache_stats()["preemptions"] > 0

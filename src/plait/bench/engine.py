@@ -3,6 +3,7 @@
 import statistics
 import time
 
+import numpy as np
 import torch
 
 from plait.bench import ceilings
@@ -11,9 +12,10 @@ from plait.bench.steady import Workload
 from plait.config.checkpoint import Checkpoint
 from plait.config.options import Options
 from plait.config.settings import resolve_device
-from plait.errors import ConfigError
+from plait.errors import ConfigError, PlaitError
 from plait.models.decoder import Decoder
 from plait.runtime.build import build_engine
+from plait.scheduler.request import Sampling
 
 _WARM_STEPS = 4
 
@@ -71,10 +73,19 @@ def _decode(
         "batch_size": batch_size,
         "mean_context": round(mean_length),
         "step_ms": round(seconds * 1e3, 3),
-        "floor_ms": round(floor_seconds * 1e3, 3),
+        "floor_ms": round(floor_seconds * 1e3, 5),
         "ratio": round(seconds / floor_seconds, 3),
         "tokens_per_s": round(batch_size / seconds),
     }
+
+
+def _check_finite(workload: Workload, length: int) -> None:
+    """A GPU multiplies NaN a quarter faster than real numbers, which would flatter the result."""
+    workload.engine.scheduler.add(workload.request(length, 2, Sampling(logprobs=0)))
+    while workload.engine.busy:
+        progress = workload.engine.step()
+        if progress and progress.logprobs and not np.isfinite(progress.logprobs.chosen).all():
+            raise PlaitError("The model's output is not finite, so its timings mean nothing.")
 
 
 def _prefill(workload: Workload, decoder: Decoder, length: int) -> Report:
@@ -83,6 +94,7 @@ def _prefill(workload: Workload, decoder: Decoder, length: int) -> Report:
         workload.drain()
 
     seconds = ceilings.median_seconds(first_token, decoder.head.device)
+    _check_finite(workload, length)
     matmul_seconds = ceilings.weight_matmul_seconds(decoder, length)
     return {
         "tokens": length,

@@ -1,5 +1,6 @@
 """GPU memory behind the pools, through the CUDA driver's virtual memory calls."""
 
+import contextlib
 from types import SimpleNamespace
 from typing import Any
 
@@ -71,6 +72,12 @@ class CudaBacking:
     def close(self) -> None:
         if not self._sinks:
             return
+        # After a fault every call fails, and raising here would hide the fault itself.
+        with contextlib.suppress(RuntimeError):
+            self._free_everything()
+        self._sinks = []
+
+    def _free_everything(self) -> None:
         self._resize(0, 0)
         for base, size, sink, own in zip(
             self._bases, self._sizes, self._sinks, self._sink_bytes, strict=True
@@ -78,7 +85,6 @@ class CudaBacking:
             _checked(driver.cuMemUnmap(base, own))
             _checked(driver.cuMemRelease(sink))
             _checked(driver.cuMemAddressFree(base, size))
-        self._sinks = []
 
     def _resize(self, total_chunks: int, divide: int) -> None:
         """Add or remove chunks at index `divide`, where neither pool has anything."""

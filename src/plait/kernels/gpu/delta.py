@@ -9,6 +9,9 @@ from plait.kernels.gpu.matmul import dot, padded
 from plait.kernels.interface import DeltaGates
 from plait.kernels.layout import PIECE_TOKENS, Layout
 
+# Many single-warp programs keep the most loads in flight, and need no barrier.
+_STEP_ROWS = 4
+
 
 @triton.jit
 def _log_decay(decay, rate, bias):
@@ -142,12 +145,13 @@ def _scan(
         k_out, kept = tl.load(own + 2 * PIECE + steps), tl.load(own + 3 * PIECE)
 
         narrow = state.to(q.dtype)
-        wanted = v.to(tl.float32) - dot(k, narrow) * k_in[:, None]
-        if solver.dtype == q.dtype:
-            corrections = dot(solver, wanted.to(q.dtype))
-        else:
-            # bfloat16 would lose the solver's three extra bits, and float16 could overflow.
-            corrections = tl.dot(solver.to(tl.float32), wanted, input_precision="tf32")
+        wanted = (v.to(tl.float32) - dot(k, narrow) * k_in[:, None]).to(q.dtype)
+        corrections = dot(solver.to(q.dtype), wanted)
+        if solver.dtype != q.dtype:
+            # Add back the bits that bfloat16 dropped: on a run of equal keys their loss adds up
+            # to 5%. A float16 product could overflow, and Triton 3.6 miscompiles a tf32 one here.
+            dropped = solver.to(tl.float32) - solver.to(q.dtype).to(tl.float32)
+            corrections = dot(dropped.to(q.dtype), wanted, corrections)
         read = dot(mixer, corrections.to(q.dtype), dot(q, narrow) * q_in[:, None])
         state = dot(tl.trans(k), (corrections * k_out[:, None]).to(q.dtype), state * kept)
         tl.store(out + first * HEADS * VALUE + out_at, read, in_value)
@@ -166,16 +170,15 @@ def gated_delta_rule(
     token_stride, gate_stride = value.stride(0), gates.decay.stride(0)
     assert tokens == 1 or query.stride(0) == key.stride(0) == token_stride, "one fused projection"
     out, block_key = value.new_empty(value.shape), padded(key_size)
-    block_value, wide = min(32, padded(value_size)), value.dtype == torch.float32
-    slices = triton.cdiv(value_size, block_value)
-    shape = key_heads, heads, key_size, value_size, block_key, block_value
+    shape = key_heads, heads, key_size, value_size, block_key
     if layout.num_decodes:
-        _step[slices, heads, layout.num_decodes](
+        _step[triton.cdiv(value_size, _STEP_ROWS), heads, layout.num_decodes](
             query, key, value, *gates, states, out, layout.sources, layout.targets,
-            token_stride, gate_stride, states.stride(0), *shape,
+            token_stride, gate_stride, states.stride(0), *shape, _STEP_ROWS, num_warps=1,
         )  # fmt: skip
     if layout.num_prefills:
-        num_pieces = len(layout.pieces)
+        num_pieces, wide = len(layout.pieces), value.dtype == torch.float32
+        block_value = min(32, padded(value_size))
         mixers = value.new_empty(tokens, heads, PIECE_TOKENS)
         solvers = torch.empty_like(mixers, dtype=torch.float32 if wide else torch.float16)
         scales = value.new_empty(num_pieces, heads, 4, PIECE_TOKENS, dtype=torch.float32)
@@ -183,10 +186,10 @@ def gated_delta_rule(
             query, key, *gates, solvers, mixers, scales, layout.pieces, token_stride, gate_stride,
             key_heads, heads, key_size, block_key, PIECE_TOKENS, num_warps=16 if wide else 4,
         )  # fmt: skip
-        _scan[slices, heads, layout.num_prefills](
+        _scan[triton.cdiv(value_size, block_value), heads, layout.num_prefills](
             query, key, value, solvers, mixers, scales, states, out, layout.sources,
             layout.targets, layout.piece_offsets, layout.pieces, layout.num_decodes, token_stride,
-            states.stride(0), *shape, PIECE_TOKENS,
+            states.stride(0), *shape, block_value, PIECE_TOKENS,
             num_warps=8 if wide else 4, num_stages=1 if wide else 3,
         )  # fmt: skip
     return out

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: install demo test lint
+
+install: .venv/installed
+
+demo: install
+	$(BIN)/plait generate $(MODEL) "Explain in two sentences what a cache is." --temperature 0 --max-tokens 100
+
+test: .venv/installed-dev
+	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@ .venv/installed
