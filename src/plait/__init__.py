@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from plait.cache import Reuse
 from plait.errors import CheckpointError, ConfigError, EngineDeadError, PlaitError, RequestError
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ __all__ = [
     "PlaitError",
     "RequestError",
     "RequestOutput",
+    "Reuse",
     "SamplingParams",
 ]
 

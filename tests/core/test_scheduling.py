@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from plait.cache import CacheArray, CacheManager, CacheSpec, Copy, Kind, Match
+from plait.cache import CacheArray, CacheManager, CacheSpec, Copy, Kind
 from plait.cache.memory import choose_chunk_bytes
 from plait.scheduler.request import Request, Sampling
 from support.hash_executor import KV, STATE, HashedEngine
@@ -116,21 +116,63 @@ def test_a_burst_with_every_state_taken_skips_snapshots_and_waits():
     assert len(engine.hits) == 30
 
 
+def leased(cache, length, seed=0):
+    tokens = np.array(text(length, seed), np.int32)
+    lease = cache.open(tokens)
+    return lease if cache.acquire(lease, tokens) else None
+
+
 def test_a_refused_lease_changes_nothing():
     engine = HashedEngine(chunks=30)
-    hit(engine, text(40))
+    hit(engine, text(20))
     cache, before = engine.cache, engine.cache.usage()
-    assert cache.acquire(cache.match(np.array(text(40), np.int32)), 4000) is None
+    assert leased(cache, 4000) is None
     assert cache.usage() == before
-    lease = cache.acquire(Match(), 4)
+    lease = leased(cache, 4)
     before = cache.usage()
     assert not cache.extend(lease, 4000)
     assert cache.usage() == before
 
 
+@both_kinds
+def test_a_prompt_that_was_abandoned_midway_gets_further_next_time(arrays):
+    engine = HashedEngine(arrays)
+    request_id = send(engine, text(300))
+    engine.step(), engine.step()
+    engine.abort(request_id)
+    assert hit(engine, text(300)) == 128
+
+
+def test_without_state_a_latecomer_waits_for_a_leader_that_is_past_the_fork():
+    engine = HashedEngine((KV,), batch_tokens=512)
+    send(engine, text(301) + text(10, 1))
+    engine.step()
+    assert hit(engine, text(301) + text(10, 2)) == 301
+
+
+@both_kinds
+@pytest.mark.parametrize("depth", [1, 2])
+def test_the_turn_after_a_stop_string_reuses_all_but_the_last_token(arrays, depth):
+    engine = HashedEngine(arrays, depth=depth)
+    request_id = send(engine, text(20), max_tokens=50)
+    while len(engine.replies[request_id]) < 9:
+        engine.step()
+    engine.scheduler.cut_short(request_id, 29)
+    del engine.open[request_id]
+    assert hit(engine, text(20) + engine.replies[request_id] + text(5, 1)) == 28
+
+
+def test_a_turn_that_needs_the_whole_budget_still_hits():
+    engine = HashedEngine(chunks=30)
+    longest = engine.scheduler.capacity.max_cached_len
+    first = send(engine, text(longest - 6))
+    engine.finish()
+    assert hit(engine, text(longest - 6) + engine.replies[first]) == longest - 4
+
+
 def test_scattered_slots_are_packed_to_make_room_for_the_other_kind():
     cache = HashedEngine(chunks=50).cache
-    leases = [cache.acquire(Match(), 4) for _ in range(16)]
+    leases = [leased(cache, 4, seed) for seed in range(16)]
     for lease in leases[:-1]:
         cache.release(lease)
     cache.take_ops()
@@ -149,7 +191,7 @@ def test_one_long_request_can_use_nearly_the_whole_budget(budget_bytes):
     spec = CacheSpec(arrays)
     cache = CacheManager(spec, budget_bytes, choose_chunk_bytes(budget_bytes, 2 << 20))
     longest = cache.max_tokens(2**30)
-    assert cache.acquire(Match(), longest)
+    assert leased(cache, longest)
     assert longest * spec.kv_bytes_per_token + spec.state_bytes > 0.99 * budget_bytes
 
 

@@ -1,15 +1,17 @@
 """Hypothesis drives the real cache and scheduler; the executor checks every slot that is read."""
 
 import itertools
+from dataclasses import astuple
 
 import numpy as np
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from plait.errors import RequestError
+from plait.cache import Policy
+from plait.errors import ConfigError, RequestError
 from plait.scheduler.request import Request, Sampling
-from support.hash_executor import KV, STATE, VOCAB, HashedEngine
+from support.hash_executor import CHUNK_BYTES, KV, STATE, VOCAB, HashedEngine
 
 TOKEN = st.integers(0, VOCAB - 1)
 
@@ -21,9 +23,13 @@ class Serving(RuleBasedStateMachine):
         rows=st.integers(1, 6),
         batch_tokens=st.sampled_from([1, 3, 8, 21, 200]),
         depth=st.integers(1, 3),
+        host_bytes=st.sampled_from([0, 3000, 50_000]),
+        disk_bytes=st.sampled_from([None, 60_000, 10**7]),
+        policy=st.sampled_from([Policy(), Policy("lru"), Policy("value", 7, (2, -3))]),
     )
     def start(self, **settings):
-        self.engine = HashedEngine(**settings)
+        self.settings, self.engine = settings, HashedEngine(**settings)
+        self.engine.executor.late = True
         self.ids, self.prompts = itertools.count(), {}
 
     @rule(
@@ -33,16 +39,19 @@ class Serving(RuleBasedStateMachine):
         copies=st.integers(1, 3),
         max_tokens=st.integers(1, 30),
         stop_ids=st.lists(TOKEN, max_size=1),
+        hints=st.lists(st.integers(10, 60), max_size=3),
         salt=st.sampled_from(["", "", "", "tenant"]),
     )
-    def add(self, data, new, cut, copies, max_tokens, stop_ids, salt):
+    def add(self, data, new, cut, copies, max_tokens, stop_ids, hints, salt):
         """Continue, repeat or branch from an earlier conversation."""
         earlier = [prompt + self.engine.replies[key] for key, prompt in self.prompts.items()]
         prefix = data.draw(st.sampled_from([*earlier[::-1], []]))[:cut]
         prompt = prefix + np.random.default_rng(new).integers(VOCAB, size=new[0]).tolist() or [0]
         for request_id in itertools.islice(self.ids, copies):
             sampling = Sampling(stop_ids=tuple(stop_ids))
-            request = Request(request_id, np.array(prompt, np.int32), max_tokens, sampling, salt)
+            request = Request(
+                request_id, np.array(prompt, np.int32), max_tokens, sampling, salt, tuple(hints)
+            )
             try:
                 self.engine.add(request)
                 self.prompts[request_id] = prompt
@@ -61,20 +70,66 @@ class Serving(RuleBasedStateMachine):
     def abort(self, data):
         self.engine.abort(data.draw(st.sampled_from(sorted(self.engine.open))))
 
+    @precondition(lambda self: any(map(self.engine.replies.get, self.engine.open)))
+    @rule(data=st.data())
+    def meet_a_stop_string(self, data):
+        engine = self.engine
+        key = data.draw(st.sampled_from(sorted(filter(engine.replies.get, engine.open))))
+        del engine.replies[key][data.draw(st.integers(1, len(engine.replies[key]))) :]
+        engine.scheduler.cut_short(key, len(self.prompts[key] + engine.replies[key]))
+        del engine.open[key]
+
+    @precondition(lambda self: self.engine.executor.queued)
+    @rule(count=st.integers(1, 6), fail=st.sampled_from([False, False, True]))
+    def let_transfers_run(self, count, fail):
+        self.engine.executor.run_transfers(count, fail)
+
+    @rule(tier=st.sampled_from(["device", "device", "host", "disk"]), chunks=st.integers(0, 70))
+    def resize(self, tier, chunks):
+        size = chunks * CHUNK_BYTES * (10 if tier == "disk" else 1)
+        before = self.engine.cache.usage()[tier]["budget_bytes"]
+        try:
+            self.engine.resize_cache(tier, size)
+        except ConfigError:
+            size = before
+        usage = self.engine.cache.usage()[tier]
+        assert usage["active_bytes"] + usage["cached_bytes"] <= usage["budget_bytes"] == size
+
+    @precondition(lambda self: not self.engine.open)
+    @rule()
+    def push_everything_off_the_device(self):
+        self.engine.finish()
+        self.engine.cache.tiers.device.clear()
+
+    @precondition(lambda self: self.settings["disk_bytes"])
+    @rule(clean=st.booleans())
+    def restart(self, clean):
+        old = self.engine
+        if clean:
+            old.close()
+        self.engine = HashedEngine(**self.settings)
+        self.engine.replies, self.engine.executor.late = old.replies, True
+        self.engine.executor.stores["disk"] = old.executor.stores["disk"]
+        self.engine.executor.records = old.executor.records
+        self.engine.cache.restore(list(old.executor.records.values()))
+
     @rule()
     def clear(self):
-        assert self.engine.clear_cache()["tiers"]["device"]["cached_bytes"] == 0
+        assert {tier["cached_bytes"] for tier in self.engine.clear_cache()["tiers"].values()} == {0}
 
     @invariant()
     def consistent(self):
         self.engine.cache.check()
+        for key, reuse in self.engine.reuse.items():
+            assert min(astuple(reuse)) >= 0 and reuse.total == len(self.prompts[key])
 
     def teardown(self):
         if hasattr(self, "engine"):
             self.engine.finish()
             self.engine.clear_cache()
             assert self.engine.cache.memory.used_bytes == 0
+            assert not self.engine.executor.stores["host"]
 
 
 TestServing = Serving.TestCase
-TestServing.settings = settings(max_examples=250, stateful_step_count=40)
+TestServing.settings = settings(max_examples=300, stateful_step_count=50)

@@ -1,5 +1,7 @@
 """Dirty slots, shrinking batches and tight budgets."""
 
+import signal
+
 import numpy as np
 import pytest
 import torch
@@ -8,25 +10,12 @@ from plait import RequestError
 from plait.cache import Copy, Kind
 from plait.runtime.graphs import graph_sizes
 from plait.scheduler.request import Request
-from support.engines import GPU, assert_matches, greedy, tokens
-
-# CUDA maps 2 MiB at the least, so on a GPU the cache is made larger and the budgets with it.
-SCALE = 32 if GPU else 1
-KV_BYTES, STATE_BYTES = 1024 * SCALE, 20_992 * (106 if GPU else 1)
-BULKY = dict(
-    head_dim=128,
-    num_attention_heads=16,
-    num_key_value_heads=16,
-    linear_num_value_heads=16,
-    linear_key_head_dim=128,
-    linear_value_head_dim=128,
-    rope_parameters=dict(rope_type="default", rope_theta=10000.0),
-)
+from support.engines import KV_BYTES, SCALED, STATE_BYTES, assert_matches, greedy, tokens
 
 
 @pytest.fixture
 def model(tiny):
-    return tiny("qwen3_5", **BULKY if GPU else {})
+    return tiny("qwen3_5", **SCALED)
 
 
 def test_a_one_token_prompt_starts_from_zero_beside_running_decodes(start, model):
@@ -143,18 +132,19 @@ def test_a_request_that_can_never_fit_is_refused_and_the_largest_finishes(start,
     assert_matches(model, results)
 
 
-def test_an_interrupted_call_leaves_a_working_engine(start, model):
+def test_ctrl_c_aborts_the_call_and_keeps_the_cache(start, model):
     llm = start(model)
     submit = llm.executor.submit
 
     def interrupt(plan):
         if len(llm.plans) == 3:
-            llm.executor.submit = submit
-            raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGINT)
         return submit(plan)
 
     llm.executor.submit = interrupt
     with pytest.raises(KeyboardInterrupt):
-        llm.generate(tokens(50), greedy())
-    assert llm.cache_stats()["tiers"]["device"]["active_bytes"] == 0
-    assert_matches(model, llm.generate(tokens(50), greedy()))
+        llm.generate(tokens(50), greedy(100))
+    assert len(llm.plans) == 4 and llm.cache_stats()["tiers"]["device"]["active_bytes"] == 0
+    results = llm.generate(tokens(50), greedy())
+    assert results[0].num_cached_tokens == 49
+    assert_matches(model, results)

@@ -12,6 +12,20 @@ from plait.cache import Kind, Partition
 GPU = torch.cuda.is_available()
 TOLERANCE = 1e-3
 
+# For tests of tight budgets. CUDA maps 2 MiB at the least, so there the tiny Qwen3.5 gets a larger
+# cache, and budgets written in these two units grow with it.
+KV_BYTES, STATE_BYTES = (32 << 10, 2_225_152) if GPU else (1 << 10, 20_992)
+_BULKY = dict(
+    head_dim=128,
+    num_attention_heads=16,
+    num_key_value_heads=16,
+    linear_num_value_heads=16,
+    linear_key_head_dim=128,
+    linear_value_head_dim=128,
+    rope_parameters=dict(rope_type="default", rope_theta=10000.0),
+)
+SCALED = _BULKY if GPU else {}
+
 
 class WatchedLLM(LLM):
     """Checks the cache after every step, and keeps every free slot full of NaN."""
@@ -34,6 +48,14 @@ class WatchedLLM(LLM):
     @property
     def cache(self):
         return self.engine.scheduler.cache
+
+    def push_down(self, *tiers):
+        """Leave what is cached only in the tiers below these."""
+        for tier in self.cache.tiers.all:
+            if tier.name in tiers:
+                tier.clear()
+        self.executor.apply(self.cache.take_ops())
+        self._poison()
 
     @property
     def computed_tokens(self):

@@ -2,7 +2,17 @@
 
 import numpy as np
 
-from plait.cache import CacheArray, CacheManager, CacheSpec, Copy, Kind
+from plait.cache import (
+    CacheArray,
+    CacheManager,
+    CacheSpec,
+    Copy,
+    Discard,
+    Kind,
+    Partition,
+    Transfer,
+    Transferred,
+)
 from plait.engine.engine import Engine
 from plait.scheduler.plan import StepResult
 from plait.scheduler.scheduler import Limits, Scheduler
@@ -40,10 +50,61 @@ class HashExecutor:
         self.capacity = dict.fromkeys(Kind, 0)
         self.table, self.rows, self.stopped = {}, {}, set()
         self.prefilled = 0
+        self.stores = {"host": {}, "disk": {}}
+        self.records, self.queued, self.reports = {}, [], []
+        self.late = False
+        """Transfers wait for `run_transfers`, unless the engine has nothing else to do."""
+
+    def poll(self, wait_seconds):
+        if wait_seconds or not self.late:
+            self.run_transfers()
+        reports, self.reports = self.reports, []
+        return reports
+
+    def run_transfers(self, count=None, fail=False):
+        """Bytes move only now, so a slot that was given away too early shows."""
+        due, self.queued = self.queued[:count], self.queued[count:] if count else []
+        for op in due:
+            if isinstance(op, Discard):
+                for key in op.keys:
+                    self.stores[op.tier].pop(key, None)
+                    self.records.pop(key, None)
+            else:
+                self.reports.append(Transferred(op.id, self._transfer(op, fail)))
+
+    def _transfer(self, op, fail):
+        on_disk = "disk" in (op.source, op.target)
+        for kind, places in zip(Kind, (op.pages, op.states), strict=True):
+            source, target = (self.stores.get(t, self.slots[kind]) for t in (op.source, op.target))
+            for index, (old, new) in enumerate(places.T.tolist()):
+                if op.source == "disk" and (fail or old not in source):
+                    return frozenset([old])
+                if on_disk and fail:
+                    return frozenset([*places[1, index:].tolist(), op.record.key])
+                assert op.target != "device" or 1 <= new <= self.capacity[kind]
+                target[new] = dict(source[old])
+        if op.record:
+            self.records[op.record.key] = op.record
+        return frozenset()
+
+    def settle(self):
+        self.run_transfers()
+
+    def max_budget_bytes(self, tier):
+        return 2**40
+
+    def close(self):
+        pass
+
+    def apply(self, ops):
+        for op in ops:
+            if isinstance(op, Transfer | Discard):
+                self.queued.append(op)
+            elif isinstance(op, Copy | Partition):
+                self._apply(op)
 
     def submit(self, plan):
-        for op in plan.ops:
-            self._apply(op)
+        self.apply(plan.ops)
         for admission in plan.admissions:
             self.rows[admission.row] = admission.tokens.tolist(), admission.sampling.stop_ids
             self.stopped.discard(admission.row)
@@ -55,10 +116,10 @@ class HashExecutor:
         writes, sampled, given = [], [], iter(plan.tokens.tolist())
         for index, row in enumerate(plan.rows.tolist()):
             start, end = plan.starts[index], plan.starts[index] + plan.counts[index]
-            history, stop_ids = self.rows[row]
+            (history, stop_ids), own_id = self.rows[row], plan.request_ids[index]
             if index >= plan.num_decodes:
                 assert [next(given) for _ in range(start, end)] == history[start:end]
-            hashes = prefix_hashes(self.salts[plan.request_ids[index]], history[:end])
+            hashes = prefix_hashes(self.salts[max(own_id, -2 - own_id)], history[:end])
             writes += self._attend(row, start, end, hashes)
             if row not in self.stopped:
                 writes += self._recur(plan, index, hashes)
@@ -103,6 +164,10 @@ class HashExecutor:
             assert max(*op.sources, *op.targets) <= self.capacity[op.kind]
             for source, target in zip(op.sources.tolist(), op.targets.tolist(), strict=True):
                 slots[target] = dict(slots.get(source, {}))
+                for moving in self.queued if op.is_move else ():
+                    if isinstance(moving, Transfer) and "device" in (moving.source, moving.target):
+                        own = (moving.pages, moving.states)[op.kind][int(moving.target == "device")]
+                        own[own == source] = target
             return
         assert sum(op.pool_chunks) <= op.total_chunks
         for kind in Kind:
@@ -121,7 +186,7 @@ class HashedEngine(Engine):
         cache = CacheManager(spec, chunks * CHUNK_BYTES, CHUNK_BYTES, **cache_options)
         scheduler = Scheduler(cache, Limits(rows, batch_tokens, max_seq_len=4096))
         super().__init__(scheduler, HashExecutor(spec), depth)
-        self.cache, self.open, self.replies, self.hits = cache, {}, {}, {}
+        self.open, self.replies, self.reuse = {}, {}, {}
 
     def add(self, request):
         length = self.scheduler.capacity.max_length(len(request.prompt), request.max_tokens)
@@ -135,15 +200,23 @@ class HashedEngine(Engine):
 
     def step(self):
         progress = super().step()
-        if progress:
-            self.hits |= progress.cached_tokens
-            for request_id, token in zip(progress.request_ids, progress.tokens, strict=True):
-                assert request_id in self.open
-                self.replies[request_id].append(token)
-            for request_id in progress.finished:
+        for index, request_id in enumerate(progress.request_ids.tolist() if progress else ()):
+            if request_id < 0:
+                continue
+            self.replies[request_id].append(int(progress.tokens[index]))
+            if request_id in progress.reuse:
+                self.reuse[request_id] = progress.reuse[request_id]
+            assert (
+                self.replies[request_id] == self.open[request_id][: len(self.replies[request_id])]
+            )
+            if request_id in progress.finished:
                 assert self.replies[request_id] == self.open.pop(request_id)
-                assert request_id in self.hits
+                assert request_id in self.reuse
         return progress
+
+    @property
+    def hits(self):
+        return {request_id: reuse.cached for request_id, reuse in self.reuse.items()}
 
     def finish(self):
         for _ in range(50_000):

@@ -1,18 +1,25 @@
-"""KV pages and recurrent state under one byte budget. Needs only numpy."""
+"""KV pages and recurrent state under one byte budget a tier. Needs only numpy."""
 
-from plait.cache.manager import CacheManager, Lease
-from plait.cache.ops import Copy, Op, Partition
+from plait.cache.lease import Lease, Reuse
+from plait.cache.manager import CacheManager
+from plait.cache.ops import Copy, Discard, Op, Partition, Record, ResizeHost, Transfer, Transferred
+from plait.cache.policy.demand import Policy
 from plait.cache.spec import CacheArray, CacheSpec, Kind
-from plait.cache.tree import Match
 
 __all__ = [
     "CacheArray",
     "CacheManager",
     "CacheSpec",
     "Copy",
+    "Discard",
     "Kind",
     "Lease",
-    "Match",
     "Op",
     "Partition",
+    "Policy",
+    "Record",
+    "ResizeHost",
+    "Reuse",
+    "Transfer",
+    "Transferred",
 ]

@@ -1,53 +1,57 @@
 """The one manager of KV pages and recurrent state."""
 
-from dataclasses import dataclass, field
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from plait.cache.memory import Memory
-from plait.cache.ops import Copy, Op
-from plait.cache.policy import LruPolicy
+from plait.cache.lease import Lease, Reuse
+from plait.cache.ops import Copy, Op, Record, TierName, Transferred
+from plait.cache.policy.demand import MIN_GAIN_TOKENS, Demand, Policy
+from plait.cache.policy.point import ESSENTIAL, SPECULATIVE, Role
 from plait.cache.pool import NO_IDS
 from plait.cache.spec import CacheSpec, Ints, Kind
-from plait.cache.tree import Match, PrefixTree
+from plait.cache.tiers import Tiers
+from plait.cache.tree import Match
 
-
-@dataclass(eq=False, slots=True)
-class Lease:
-    """Everything that one sequence holds. States are arrays of one id, or of none."""
-
-    salt: str
-    hit_length: int
-    """Tokens that came from the cache: computing starts here."""
-    pages: Ints
-    state: Ints
-    """The live state, which every step writes."""
-    source: Ints
-    """The snapshot that the first step reads. With none, that step starts from zero."""
-    room: int
-    """Tokens that `pages` can hold."""
-    snapshots: dict[int, Ints] = field(default_factory=dict)
-    """States that steps are writing, by position. Nobody else can see them yet."""
+# A request whose loads keep failing, or keep being evicted before it can start, computes instead.
+_MAX_LOADS = 4
 
 
 class CacheManager:
     """Hands out leases within one byte budget, and keeps what they computed for reuse.
 
-    A sequence goes `acquire`, then `extend`, `reserve_snapshot` and `commit` as it advances,
-    then `release`. Before each step the caller runs `take_ops()` and only then looks up slots.
+    A request goes `open`, `acquire`, then `extend`, `reserve_snapshots` and `commit` as it
+    advances, then `release`. Before each step the caller runs `take_ops()`, and only then looks
+    up slots.
     """
 
     def __init__(
-        self, spec: CacheSpec, budget_bytes: int, chunk_bytes: int, *, reuse: bool = True
+        self,
+        spec: CacheSpec,
+        budget_bytes: int,
+        chunk_bytes: int,
+        *,
+        reuse: bool = True,
+        policy: Policy | None = None,
+        host_bytes: int = 0,
+        disk_bytes: int | None = None,
     ) -> None:
-        self.spec = spec
-        self.reuse = reuse
-        self.memory = Memory(spec, budget_bytes, chunk_bytes)
+        policy = policy or Policy()
+        self.spec, self.reuse = spec, reuse
+        self.totals = Reuse()
+        self._demand = Demand(spec, policy)
+        budgets = budget_bytes, host_bytes, disk_bytes
+        self.tiers = Tiers(spec, budgets, chunk_bytes, self._demand, policy)
+        self.memory, self._device = self.tiers.memory, self.tiers.device
         self._pages, self._states = self.memory.pools
-        self._tree = PrefixTree(spec.page_size, self._pages, self._states)
-        self._policy = LruPolicy()
-        self._leases: set[Lease] = set()
+        self._holding: set[Lease] = set()
         self._states_each = int(spec.state_bytes > 0)
+
+    @property
+    def transfers_in_flight(self) -> int:
+        return len(self.tiers.traffic.trips)
 
     def bytes_for(self, num_tokens: int) -> int:
         """The smallest budget in which one sequence can compute `num_tokens`."""
@@ -62,42 +66,43 @@ class CacheManager:
             return limit
         return min(limit, spare_bytes // self._pages.slot_bytes * self.spec.page_size)
 
-    def match(self, tokens: Ints, salt: str = "") -> Match:
-        """Where `tokens` could resume, leaving at least one to compute. Changes nothing."""
-        return self._tree.match(tokens[:-1], salt)
+    def max_sequences(self, num_tokens: int) -> int:
+        """How many unrelated sequences of `num_tokens` the budget holds at once."""
+        pages, budget_bytes = self._pages_for(num_tokens), self.memory.budget_bytes
+        return bisect_right(
+            range(1, 2**31),
+            budget_bytes,
+            key=lambda count: self.memory.bytes_for(count * pages, count * self._states_each),
+        )
 
-    def acquire(
-        self, match: Match, num_tokens: int, salt: str = "", *, spare_pages: int = 0
-    ) -> Lease | None:
-        """Resume from `match` with room for `num_tokens`, or change nothing and return None.
+    def match(self, tokens: Ints, salt: str = "") -> int:
+        """How many of `tokens` some tier could spare computing. Changes nothing."""
+        return max(tier.tree.match(tokens[:-1], salt).length for tier in self.tiers.all)
 
-        `spare_pages` more must fit as well, but are not taken.
+    def open(self, prompt: Ints, salt: str = "", hints: Sequence[int] = ()) -> Lease:
+        """Announce a request. `hints` are boundaries at which later prompts may diverge."""
+        if not self.reuse:
+            return Lease(salt, None)
+        known = max(tier.tree.match(prompt[:-1], salt).known_length for tier in self.tiers.all)
+        return Lease(salt, self._demand.begin(prompt, salt, hints, known))
+
+    def acquire(self, lease: Lease, tokens: Ints, spare: tuple[int, int] = (0, 0)) -> bool:
+        """Take memory for `tokens`, resuming as late as possible but before the last of them.
+
+        False means no room, or `lease.loading`: ask again after a release or a transfer.
+        `spare` more pages and states must fit as well, but are not taken.
         """
-        node = match.node
-        found = self._tree.pages_of(node, match.length)
-        source = node.snapshot if node is not None and node.snapshot is not None else NO_IDS
-        num_whole = match.length // self.spec.page_size
-        shared, partial = found[:num_whole], found[num_whole:]
-        num_new = self._pages_for(num_tokens) - len(shared)
-        if not self.memory.fits_beside_active(
-            self._pages.count_idle(found) + num_new + spare_pages,
-            self._states.count_idle(source) + self._states_each,
-        ):
-            return None
-        if node is not None and node.snapshot is not None:
-            self._policy.touch(node)
-        self._pages.lease(found)
-        self._states.lease(source)
-        new, state = self._allocate(num_new, self._states_each)
-        if len(partial):
-            # Another sequence may be writing the rest of this page.
-            slot_of = self._pages.slot_of
-            self.memory.ops.append(Copy(Kind.PAGE, slot_of[partial], slot_of[new[:1]]))
-            self._pages.unlease(partial)
-        room = self.spec.pages_for(num_tokens) * self.spec.page_size
-        lease = Lease(salt, match.length, np.concatenate([shared, new]), state, source, room)
-        self._leases.add(lease)
-        return lease
+        if lease.loading:
+            return False
+        match = self._device.tree.match(tokens[:-1], lease.salt)
+        # With nothing else held, whatever fits the budget must start.
+        alone = not self._holding and not self.transfers_in_flight
+        if alone and self.bytes_for(len(tokens)) > self.memory.budget_bytes:
+            return False
+        spare = (0, 0) if alone else spare
+        if len(lease.loads) < _MAX_LOADS and self._load(lease, tokens, match, spare, alone):
+            return False
+        return self._take(lease, tokens, match, spare, alone)
 
     def extend(self, lease: Lease, num_tokens: int) -> bool:
         """Give `lease` room for `num_tokens` in all, or change nothing and return False."""
@@ -109,12 +114,32 @@ class CacheManager:
         lease.room = max(lease.room, self.spec.pages_for(num_tokens) * self.spec.page_size)
         return True
 
-    def reserve_snapshot(self, lease: Lease, position: int) -> bool:
-        """Find a slot for the state after `position` tokens. No room is never an error."""
-        if not self.reuse or not self.memory.fits_beside_active(0, self._states_each):
-            return False
-        lease.snapshots[position] = self._allocate(0, self._states_each)[1]
-        return True
+    def expect_fork(self, lease: Lease, position: int) -> None:
+        """Another request will leave this one's prompt at `position`, which is still ahead."""
+        served = any(0 <= position - other < MIN_GAIN_TOKENS for other in self._sure(lease))
+        if lease.visit and position < len(lease.visit.hashes) and not served:
+            self._demand.mark(lease.visit, position, Role.SHARED)
+            lease.wanted.add(position)
+
+    def reserve_snapshots(self, lease: Lease, start: int, end: int, spare_states: int = 0) -> None:
+        """Add to `lease.snapshots` what a step from `start` to `end` should save, room allowing.
+
+        Only essential snapshots may use the last `spare_states`.
+        """
+        if lease.visit is None:
+            return
+        points = [lease.visit.points[at] for at in sorted(lease.wanted) if start < at <= end]
+        points.sort(key=lambda one: (one.role not in ESSENTIAL, one.role in SPECULATIVE))
+        for point in points:
+            needed = 1 if point.role in ESSENTIAL else 1 + spare_states
+            if self.memory.fits_beside_active(0, needed * self._states_each) and (
+                point.role not in SPECULATIVE
+                or self.memory.make_room(0, self._states_each)
+                or self._device.ranking.prefers(point)
+            ):
+                lease.snapshots[point.position] = self._allocate(0, self._states_each)[1]
+            else:
+                lease.wanted.remove(point.position)
 
     def commit(self, lease: Lease, tokens: Ints) -> None:
         """The steps that compute `tokens` have finished: publish the snapshots among them."""
@@ -123,31 +148,29 @@ class CacheManager:
         for position in sorted(lease.snapshots):
             if position <= len(tokens):
                 state = lease.snapshots.pop(position)
-                self._publish(lease, tokens[:position], state)
+                lease.wanted.discard(position)
+                self._publish(lease, tokens[:position], state, Role.INNER)
                 self._states.unlease(state)
 
+    def pause(self, lease: Lease, tokens: Ints) -> None:
+        """Give the memory back, but keep the live state, that of `tokens`, to `acquire` from."""
+        self._give_back(lease, tokens, Role.CONFIGURED)
+
     def release(self, lease: Lease, tokens: Ints = NO_IDS) -> None:
-        """Give up `lease`. If its live state is exactly that of `tokens`, pass them to keep it."""
-        if self.reuse and len(tokens) > lease.hit_length:
-            self._publish(lease, tokens, lease.state)
-        self._leases.remove(lease)
-        self._pages.unlease(lease.pages)
-        for state in (lease.state, lease.source, *lease.snapshots.values()):
-            self._states.unlease(state)
-
-    def clear(self) -> None:
-        """Drop everything that no lease holds."""
-        while self._policy:
-            self._evict()
-
-    def emptied(self) -> "CacheManager":
-        """A new manager for the same memory, to replace one that was interrupted in a call."""
-        memory = self.memory
-        return CacheManager(self.spec, memory.budget_bytes, memory.chunk_bytes, reuse=self.reuse)
+        """End `lease`. If its live state is exactly that of `tokens`, pass them to keep it."""
+        if lease in self._holding:
+            finished = lease.reuse is not None and len(tokens) >= lease.reuse.total
+            self._give_back(lease, tokens, Role.REPLY if finished else Role.INNER)
+        if lease.visit:
+            self._demand.end(lease.visit)
 
     def take_ops(self) -> list[Op]:
-        ops, self.memory.ops = self.memory.ops, []
+        ops = self.tiers.ops.copy()
+        self.tiers.ops.clear()
         return ops
+
+    def transferred(self, report: Transferred) -> None:
+        self.tiers.traffic.finish(report)
 
     def page_slots(self, pages: Ints) -> Ints:
         return self._pages.slot_of[pages]
@@ -155,46 +178,156 @@ class CacheManager:
     def state_slots(self, states: Ints) -> Ints:
         return self._states.slot_of[states]
 
+    def resize(self, tier: TierName, budget_bytes: int) -> None:
+        """Raises ConfigError, and changes nothing, if what is held would not fit."""
+        self.tiers.resize(tier, budget_bytes)
+
+    def clear(self) -> None:
+        """Drop from every tier what no lease holds, and forget what was seen."""
+        for tier in self.tiers.all:
+            tier.clear()
+        self._demand.clear()
+
+    def restore(self, records: Iterable[Record]) -> None:
+        """List what an earlier run left on disk."""
+        self.tiers.restore(records)
+
+    def flush(self) -> None:
+        """Start writing to disk everything that fits, best first."""
+        self.tiers.flush()
+
     def usage(self) -> dict[str, dict[str, int]]:
         """Bytes by tier. Active bytes are held by a lease; cached bytes can be evicted."""
-        memory = self.memory
-        device = {
-            "budget_bytes": memory.budget_bytes,
-            "active_bytes": memory.active_bytes,
-            "cached_bytes": memory.used_bytes - memory.active_bytes,
-            "kv_bytes": self._pages.num_used * self._pages.slot_bytes,
-            "state_bytes": self._states.num_used * self._states.slot_bytes,
-            "snapshots": len(self._policy),
-        }
-        return {"device": device}
+        held = zip(self.memory.pools, self._held_by_leases(), strict=True)
+        return self.tiers.usage(
+            sum(len(np.unique(np.concatenate(ids))) * pool.slot_bytes for pool, ids in held)
+        )
 
     def check(self) -> None:
         """Assert every invariant. Slow: for tests."""
-        self._tree.check()
-        nodes = list(self._tree.nodes())
-        snapshots = [node.snapshot for node in nodes if node.snapshot is not None]
-        assert len(snapshots) == len(self._policy)
-        leased_states = [
-            state
-            for lease in self._leases
-            for state in (lease.state, lease.source, *lease.snapshots.values())
-        ]
-        self._pages.check([node.pages for node in nodes], [lease.pages for lease in self._leases])
-        self._states.check(snapshots, leased_states)
-        capacity_bytes = self.memory.bytes_for(self._pages.capacity, self._states.capacity)
-        assert capacity_bytes <= self.memory.budget_bytes
+        self.tiers.check(self._held_by_leases())
+
+    def _held_by_leases(self) -> tuple[list[Ints], list[Ints]]:
+        pages, states = [NO_IDS], [NO_IDS]
+        for lease in self._holding:
+            pages.append(lease.pages)
+            states += lease.state, lease.source, *lease.snapshots.values()
+        return pages, states
+
+    def _sure(self, lease: Lease) -> list[int]:
+        points = lease.visit.points if lease.visit else {}
+        return [at for at in lease.wanted if points[at].role not in SPECULATIVE]
 
     def _pages_for(self, num_tokens: int) -> int:
         return self.spec.pages_for(num_tokens) if self._pages.slot_bytes else 0
 
     def _allocate(self, num_pages: int, num_states: int) -> tuple[Ints, Ints]:
-        while not self.memory.make_room(num_pages, num_states):
-            self._evict()
+        self._device.evict_until(lambda: self.memory.make_room(num_pages, num_states))
         pages = self._pages.allocate(num_pages) if num_pages else NO_IDS
         return pages, self._states.allocate(num_states) if num_states else NO_IDS
 
-    def _evict(self) -> None:
-        self._tree.remove_snapshot(self._policy.pop_victim())
+    def _take(
+        self, lease: Lease, tokens: Ints, match: Match, spare: tuple[int, int], alone: bool
+    ) -> bool:
+        node = match.node
+        found = self._device.tree.pages_of(node, match.length)
+        source = node.snapshot if node is not None and node.snapshot is not None else NO_IDS
+        num_whole = match.length // self.spec.page_size
+        shared, partial = found[:num_whole], found[num_whole:]
+        num_new = self._pages_for(len(tokens)) - len(shared)
+        fits = self.memory.fits_beside_active(
+            self._pages.count_idle(found) + num_new + spare[Kind.PAGE],
+            self._states.count_idle(source) + self._states_each + spare[Kind.STATE],
+        )
+        if not fits and not alone:
+            return False
+        if node is not None and node.point is not None:
+            for tier in self.tiers.all:
+                tier.touch(node.point)
+        self._pages.lease(found)
+        self._states.lease(source)
+        if fits or node is None:
+            new, lease.state = self._allocate(num_new, self._states_each)
+            if len(partial):
+                # Another sequence may be writing the rest of this page.
+                slots = self.page_slots(partial), self.page_slots(new[:1])
+                self.tiers.ops.append(Copy(Kind.PAGE, *slots))
+                self._pages.unlease(partial)
+            lease.pages = np.concatenate([shared, new])
+        else:
+            # No room for copies of the snapshot and the last page: become their only holder.
+            self._device.clear()
+            self._states.lease(source)
+            lease.pages, lease.state = found, source
+        lease.source, lease.hit_length, lease.room = source, match.length, 0
+        self.extend(lease, len(tokens))
+        self._holding.add(lease)
+        if lease.reuse is None:
+            lease.reuse = self._account(lease, len(tokens))
+            self.totals += lease.reuse
+        lease.loads.clear()
+        if lease.visit:
+            lease.wanted = {at for at in lease.visit.points if match.length < at < len(tokens)}
+            # Without state a hit can end anywhere, and a snapshot there costs nothing.
+            if fits and not self._states_each and match.length in lease.visit.points:
+                self._publish(lease, tokens[: match.length], NO_IDS, Role.INNER)
+        return True
 
-    def _publish(self, lease: Lease, tokens: Ints, state: Ints) -> None:
-        self._policy.touch(self._tree.insert(tokens, lease.salt, lease.pages, state))
+    def _account(self, lease: Lease, length: int) -> Reuse:
+        hit, visit = lease.hit_length, lease.visit
+        if visit is None:
+            return Reuse(new_text=length)
+        seen = max(hit, visit.seen_length)
+        stored = max(hit, visit.stored_length) if self._states_each else seen
+        reuse = Reuse(hit, 0, 0, length - seen, seen - stored, stored - hit)
+        for tier, before in lease.loads[-1:]:
+            if hit > before:
+                reuse = replace(reuse, **{"device": before, tier: hit - before})
+        return reuse
+
+    def _load(
+        self, lease: Lease, tokens: Ints, here: Match, spare: tuple[int, int], alone: bool
+    ) -> bool:
+        """Whether to wait for a better hit from a lower tier. Starts its load if there is room."""
+        salt, least = lease.salt, here.length + (MIN_GAIN_TOKENS if here.length else 1)
+        tier, there = self.tiers.best_below(tokens[:-1], salt, least)
+        if tier is None or there.node is None or lease.visit is None:
+            return False
+        prefix = tokens[: there.length]
+        trip = self.tiers.traffic.load_of(prefix, salt)
+        if trip is None:
+            num_whole = min(here.known_length, there.length) // self.spec.page_size
+            shared = self._device.tree.pages_of(here.known_node, num_whole * self.spec.page_size)
+            # The request must fit too, or the load would only be evicted again.
+            num_new = self._pages_for(len(tokens)) - len(shared) + bool(self._pages.slot_bytes)
+            if not alone and not self.memory.fits_beside_active(
+                self._pages.count_idle(shared) + num_new + spare[Kind.PAGE],
+                2 * self._states_each + spare[Kind.STATE],
+            ):
+                return True
+            keys = tier.tree.pages_of(there.node, there.length)[len(shared) :]
+            self._pages.lease(shared)
+            new = self._allocate(len(keys), self._states_each)
+            self._demand.mark_end(lease.visit, prefix, salt, Role.INNER)
+            state_key = NO_IDS if there.node.snapshot is None else there.node.snapshot
+            trip = self.tiers.traffic.load(tier, prefix, salt, shared, (keys, state_key), new)
+        lease.trip = trip
+        lease.loads.append((tier.name, here.length))
+        return True
+
+    def _give_back(self, lease: Lease, tokens: Ints, role: Role) -> None:
+        if len(tokens) > lease.hit_length:
+            self._publish(lease, tokens, lease.state, role)
+        self._holding.remove(lease)
+        self._pages.unlease(lease.pages)
+        for state in (lease.state, lease.source, *lease.snapshots.values()):
+            self._states.unlease(state)
+        lease.pages = lease.state = lease.source = NO_IDS
+        lease.snapshots, lease.wanted = {}, set()
+
+    def _publish(self, lease: Lease, tokens: Ints, state: Ints, role: Role) -> None:
+        """`role` applies if the policy has no point here yet."""
+        if lease.visit:
+            point = self._demand.mark_end(lease.visit, tokens, lease.salt, role)
+            self._device.publish(point, tokens, lease.salt, lease.pages, state)
+            self.tiers.traffic.offer(point)

@@ -25,14 +25,14 @@ class Memory:
     its holes, so whether something fits depends only on counts, never on fragmentation.
     """
 
-    def __init__(self, spec: CacheSpec, budget_bytes: int, chunk_bytes: int) -> None:
+    def __init__(self, spec: CacheSpec, budget_bytes: int, chunk_bytes: int, ops: list[Op]) -> None:
         self.chunk_bytes = chunk_bytes
         self.budget_bytes = budget_bytes
         self.pools = self.pages, self.states = (
             Pool(spec.slot_bytes(Kind.PAGE)),
             Pool(spec.slot_bytes(Kind.STATE)),
         )
-        self.ops: list[Op] = []
+        self._ops = ops
         self.page_moves = 0
         """Goes up whenever a page changes slot, which outdates page tables."""
         self._partition(self.total_chunks // 2 if self.states.slot_bytes else self.total_chunks)
@@ -72,6 +72,14 @@ class Memory:
         self._partition(page_chunks + (extra if pages > self.pages.capacity else spare - extra))
         return True
 
+    def resize(self, budget_bytes: int) -> None:
+        """Everything in use must already fit."""
+        self.budget_bytes = budget_bytes
+        least = self._chunks(self.pages, self.pages.num_used)
+        most = self.total_chunks - self._chunks(self.states, self.states.num_used)
+        assert least <= most
+        self._partition((least + most) // 2)
+
     def _chunks(self, pool: Pool, num_slots: int) -> int:
         return -(-num_slots * pool.slot_bytes // self.chunk_bytes)
 
@@ -86,6 +94,6 @@ class Memory:
                 continue
             sources, targets = pool.shrink(capacity)
             if len(sources):
-                self.ops.append(Copy(kind, sources, targets))
+                self._ops.append(Copy(kind, sources, targets, is_move=True))
                 self.page_moves += kind is Kind.PAGE
-        self.ops.append(Partition(self.total_chunks, pool_chunks))
+        self._ops.append(Partition(self.total_chunks, pool_chunks))

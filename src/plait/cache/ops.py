@@ -5,8 +5,11 @@ before the step that they arrive with. The cache relies on that order and on not
 """
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from plait.cache.spec import Ints, Kind
+
+TierName = Literal["device", "host", "disk"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,8 @@ class Copy:
     kind: Kind
     sources: Ints
     targets: Ints
+    is_move: bool = False
+    """The sources are given up, and their contents live on in the targets."""
 
 
 @dataclass(frozen=True)
@@ -26,4 +31,50 @@ class Partition:
     pool_chunks: tuple[int, int]
 
 
-Op = Copy | Partition
+@dataclass(frozen=True)
+class Record:
+    """What a tier that outlives the process must keep with a snapshot, to find it again."""
+
+    key: int
+    salt: str
+    tokens: Ints
+    pages: Ints
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Start copying between tiers, and report `Transferred` at any later time.
+
+    Places are slots on the device and keys elsewhere. If a later `Copy` moves one of the slots,
+    the transfer must follow it. Operations on one lower tier must run in their order.
+    """
+
+    id: int
+    source: TierName
+    target: TierName
+    pages: Ints
+    """Shaped (2, count): source places, then target places."""
+    states: Ints
+    record: Record | None = None
+
+
+class Transferred(NamedTuple):
+    id: int
+    failed_keys: frozenset[int] = frozenset()
+    """What could not be read or written in the lowest of the two tiers."""
+
+
+@dataclass(frozen=True)
+class Discard:
+    tier: TierName
+    keys: list[int]
+
+
+@dataclass(frozen=True)
+class ResizeHost:
+    """What the host tier holds already fits."""
+
+    budget_bytes: int
+
+
+Op = Copy | Partition | Transfer | Discard | ResizeHost

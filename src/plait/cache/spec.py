@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int32]
+Ints = NDArray[np.signedinteger[Any]]
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 # Arrays start on a GPU cache line, so kernels can use their widest loads.
@@ -59,6 +60,18 @@ class CacheSpec:
 
     def slot_bytes(self, kind: Kind) -> int:
         return sum(self._padded_bytes(array) for array in self.arrays if array.kind is kind)
+
+    @cached_property
+    def block_bytes(self) -> int:
+        """Host memory comes in blocks that divide a page, and waste little of a state."""
+        page_bytes, state_bytes = self.slot_bytes(Kind.PAGE), self.slot_bytes(Kind.STATE)
+        block_bytes = page_bytes or state_bytes or _ALIGN_BYTES
+        while 0 < state_bytes < 16 * block_bytes and block_bytes % (2 * _ALIGN_BYTES) == 0:
+            block_bytes //= 2
+        return block_bytes
+
+    def blocks_for(self, kind: Kind) -> int:
+        return -(-self.slot_bytes(kind) // self.block_bytes)
 
     def offsets(self, kind: Kind) -> dict[CacheArray, int]:
         """Where each array of `kind` starts inside its slot, in bytes."""

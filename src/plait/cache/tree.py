@@ -4,11 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
-from plait.cache.pool import NO_IDS, Pool
-from plait.cache.spec import Ints
+from plait.cache.policy.point import Point
+from plait.cache.pool import NO_IDS
+from plait.cache.spec import CacheSpec, Ints
+
+
+class Holdings(Protocol):
+    """Reference counts, of ids on the device or of keys in a lower tier."""
+
+    def hold(self, ids: Ints) -> None: ...
+
+    def drop(self, ids: Ints) -> None: ...
 
 
 def common_length(first: Ints, second: Ints) -> int:
@@ -36,10 +46,28 @@ class Node:
     children: dict[int, Node] = field(default_factory=dict)
     snapshot: Ints | None = None
     """The state after `end` tokens: one id, or no id for a model without state."""
+    point: Point | None = None
+    """What the policy knows of the snapshot."""
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    def path(self) -> list[Node]:
+        nodes = [self]
+        while nodes[-1].parent is not None:
+            nodes.append(nodes[-1].parent)
+        return nodes[::-1]
+
+    def prefix(self) -> Ints:
+        return np.concatenate([node.tokens for node in self.path()])
+
+    def subtree(self) -> Iterator[Node]:
+        stack = [self]
+        while stack:
+            node = stack.pop()
+            yield node
+            stack += node.children.values()
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +80,7 @@ class Match:
     """Tokens whose KV is there, with or without a snapshot to resume from."""
     node: Node | None = None
     """The node that holds the last of the `length` tokens."""
+    known_node: Node | None = None
 
 
 class PrefixTree:
@@ -60,40 +89,41 @@ class PrefixTree:
     Every leaf has a snapshot: KV that no snapshot can use is freed at once.
     """
 
-    def __init__(self, page_size: int, pages: Pool, states: Pool) -> None:
-        self._page_size = page_size
+    def __init__(self, spec: CacheSpec, pages: Holdings, states: Holdings) -> None:
+        self._spec, self._page_size = spec, spec.page_size
         self._pages, self._states = pages, states
         self._roots: dict[str, Node] = {}
 
     def match(self, tokens: Ints, salt: str) -> Match:
         # Without state there is nothing to rewind, so any token is a place to resume.
-        anywhere = not self._states.slot_bytes
-        best, length, known = None, 0, 0
+        anywhere = not self._spec.state_bytes
+        best, node, length, known = None, None, 0, 0
         for node, known in self._walk(tokens, salt):
             if anywhere or (node.snapshot is not None and known == node.end):
                 best, length = node, known
-        return Match(length, known, best)
+        return Match(length, known, best, node)
 
     def pages_of(self, last: Node | None, length: int) -> Ints:
         """The pages of the first `length` tokens on the path that ends in `last`."""
         parts, missing = [NO_IDS], -(-length // self._page_size)
         while last is not None:
             first = last.start // self._page_size
-            parts.append(last.pages[: missing - first])
-            last, missing = last.parent, first
+            parts.append(last.pages[: max(0, missing - first)])
+            last, missing = last.parent, min(missing, first)
         return np.concatenate(parts[::-1])
 
-    def insert(self, tokens: Ints, salt: str, pages: Ints, state: Ints) -> Node:
+    def insert(self, tokens: Ints, salt: str, pages: Ints, state: Ints, *, adopt: bool) -> Node:
         """Record that `pages` and `state` hold `tokens`. An existing snapshot there stays.
 
-        The path takes over `pages`, so KV that was computed twice is kept once.
+        With `adopt` the whole path takes over `pages`, so KV that was computed twice is kept once.
         """
         node = self._roots.get(salt) or Node(None, salt, 0, NO_IDS, NO_IDS)
         self._roots[salt] = node
         for node, known in list(self._walk(tokens, salt)):
             if known < node.end:
                 node = self._split(node, known)
-            self._set_pages(node, pages[self._page_span(node.start, node.end)])
+            if adopt:
+                self._set_pages(node, pages[self._page_span(node.start, node.end)])
         if node.end < len(tokens):
             parent, node = node, Node(node, salt, node.end, tokens[node.end :].copy(), NO_IDS)
             parent.children[int(node.tokens[0])] = node
@@ -116,17 +146,14 @@ class PrefixTree:
             node = node.parent
 
     def nodes(self) -> Iterator[Node]:
-        stack = list(self._roots.values())
-        while stack:
-            node = stack.pop()
-            yield node
-            stack += node.children.values()
+        for root in self._roots.values():
+            yield from root.subtree()
 
     def check(self) -> None:
         for node in self.nodes():
             assert node.children or node.snapshot is not None, "KV that no snapshot can use"
             span = self._page_span(node.start, node.end)
-            assert len(node.pages) == (span.stop - span.start if self._pages.slot_bytes else 0)
+            assert len(node.pages) == (span.stop - span.start) * bool(self._spec.kv_bytes_per_token)
             for token, child in node.children.items():
                 assert (child.parent, child.start, child.tokens[0]) == (node, node.end, token)
 
@@ -149,13 +176,14 @@ class PrefixTree:
             node.pages = pages.copy()
 
     def _split(self, node: Node, position: int) -> Node:
-        """Put a new node, ending at `position` and with no pages yet, above `node`."""
+        """Put a new node, ending at `position`, above `node`."""
         assert node.parent is not None
         cut = position - node.start
         # Copies, so that neither half keeps the other's tokens alive.
         upper = Node(node.parent, node.salt, node.start, node.tokens[:cut].copy(), NO_IDS)
         node.parent.children[int(upper.tokens[0])] = upper
         passed = position // self._page_size - node.start // self._page_size
+        self._set_pages(upper, node.pages[: passed + bool(position % self._page_size)])
         self._set_pages(node, node.pages[passed:])
         node.parent, node.start, node.tokens = upper, position, node.tokens[cut:].copy()
         upper.children[int(node.tokens[0])] = node

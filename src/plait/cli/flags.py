@@ -4,12 +4,21 @@ import argparse
 from collections.abc import Iterable
 
 from plait.config.options import FIELDS, Options, choices_of, describe, is_switch, read_options
+from plait.sizes import parse_size
 
 
-def add_options(parser: argparse.ArgumentParser, *, serving: bool = False) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
+def add_options(
+    parser: argparse.ArgumentParser,
+    *,
+    model: bool = True,
+    serving: bool = False,
+    without: tuple[str, ...] = (),
+) -> None:
+    if model:
+        parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
     group = parser.add_argument_group("options of the engine")
-    _add_fields(group, (name for name in FIELDS if serving or name not in _SERVER_ONLY))
+    without += () if serving else _SERVER_ONLY
+    _add_fields(group, (name for name in FIELDS if name not in without))
     group.add_argument("--config", metavar="FILE", help="YAML with these options; flags beat it")
     group.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="beats flags and the file"
@@ -31,13 +40,24 @@ def positives(text: str) -> list[int]:
     return [positive(part) for part in text.split(",")]
 
 
+def size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def sizes(text: str) -> list[int]:
+    return [size(part) for part in text.split(",")]
+
+
 _SERVER_ONLY = ("host", "port", "served_model_name", "api_key")
 
 
 def _add_fields(group: argparse._ArgumentGroup, names: Iterable[str]) -> None:
     for name in names:
         flag, about, default = f"--{name.replace('_', '-')}", describe(name), FIELDS[name].default
-        text = f"{about.description}{'' if default is None else f' (default: {default})'}"
+        text = f"{about.description}{'' if default in (None, ()) else f' (default: {default})'}"
         if is_switch(name):
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
         else:

@@ -7,7 +7,7 @@ import signal
 import sys
 
 from plait import __version__
-from plait.cli import bench, talk
+from plait.cli import bench, plan, replay, talk
 from plait.cli.flags import add_options, options_from
 from plait.errors import PlaitError
 
@@ -26,8 +26,8 @@ def _parser() -> argparse.ArgumentParser:
     serve = commands.add_parser("serve", help="run an OpenAI-compatible server")
     add_options(serve, serving=True)
     serve.set_defaults(run=_serve)
-    talk.register(commands)
-    bench.register(commands)
+    for command in (talk, plan, replay, bench):
+        command.register(commands)
     return parser
 
 
@@ -37,7 +37,8 @@ def main() -> None:
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     # Unwinds like Ctrl-C, so that the engine is stopped and waited for.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    status = 0 if args.run is _serve else 128 + signal.SIGTERM
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(status))
     try:
         args.run(args)
     except PlaitError as error:

@@ -61,17 +61,20 @@ class Checkpoint:
 
 def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
     from huggingface_hub import snapshot_download
-    from tqdm import tqdm
+    from tqdm.auto import tqdm
 
-    class bar(tqdm):  # type: ignore[type-arg]
+    class LateBar(tqdm):  # type: ignore[type-arg]
         """Shows nothing for files that are already here."""
 
         def __init__(self, *args: Any, **settings: Any) -> None:
             settings.pop("name", None)
-            super().__init__(*args, **settings | {"delay": 1})
+            settings["delay"] = 1
+            super().__init__(*args, **settings)
 
     try:
-        found = snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=bar)
+        found = snapshot_download(
+            name, revision=revision, allow_patterns=patterns, tqdm_class=LateBar
+        )
         return Path(found)
     except Exception as error:  # The Hub client raises its HTTP library's types too.
         reason = str(error).strip().partition("\n")[0]

@@ -15,6 +15,7 @@ from plait.sizes import parse_size
 
 Count = Annotated[int, Meta(ge=1, le=2**30)]
 Bytes = Annotated[int, Meta(ge=1, le=2**60)]
+Text = Annotated[str, Meta(min_length=1)]
 DtypeOption = Literal["auto", "float32", "bfloat16", "float16"]
 
 
@@ -32,7 +33,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     host: Annotated[str, _help("address to listen on")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), _help("port to listen on; 0 picks one")] = 8000
     served_model_name: Annotated[str | None, _help("the model's name in the API")] = None
-    api_key: Annotated[str | None, _help("require this bearer token, except on /health")] = None
+    api_key: Annotated[Text | None, _help("require this bearer token, except on /health")] = None
 
     device: Annotated[Literal["auto", "cpu", "cuda"], _help("where the model runs")] = "auto"
     dtype: Annotated[DtypeOption, _help("of weights, activations and KV")] = "auto"
@@ -40,6 +41,16 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     load_format: Annotated[Literal["auto", "dummy"], _help("dummy makes random weights")] = "auto"
 
     cache_memory: Annotated[Bytes | None, _size("pages and states together")] = None
+    host_cache: Annotated[int | None, _size("a second tier, in pinned host memory")] = None
+    disk_cache: Annotated[Text | None, _help("a tier that outlives the process", metavar="DIR")] = (
+        None
+    )
+    disk_cache_size: Annotated[Bytes | None, _size("the disk tier's budget")] = None
+    policy: Annotated[Literal["value", "lru"], _help("what to evict first")] = "value"
+    snapshot_interval: Annotated[Count | None, _help("also snapshot prompts this often")] = None
+    snapshot_offsets: Annotated[
+        tuple[int, ...], _help("and at these tokens; negative from the end", metavar="N,...")
+    ] = ()
     prefix_cache: Annotated[bool, _help("reuse earlier prompts and replies")] = True
     page_size: Annotated[Literal[16, 32, 64] | None, _help("tokens in a page of KV")] = None
 
@@ -103,6 +114,10 @@ def _converted(name: str, value: Any) -> Any:
         value = parse_size(value)
     elif isinstance(value, str) and is_switch(name):
         value = _SWITCH_WORDS.get(value.lower(), value)
+    elif isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    elif name == "snapshot_offsets" and isinstance(value, str | int):
+        value = str(value).strip("[]").replace(",", " ").split()
     elif name.endswith("dtype"):
         value = str(value).removeprefix("torch.")
     try:
@@ -136,7 +151,7 @@ class _TextLoader(yaml.SafeLoader):
 
 
 for _tag in ("bool", "int", "float", "timestamp"):
-    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _TextLoader.construct_scalar)
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
 def _read_file(path: Path) -> dict[Any, Any]:

@@ -1,8 +1,13 @@
 """Resolves options once, by pure functions that record why each choice was made."""
 
+import mmap
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import psutil
+
+from plait.cache import CacheManager, CacheSpec, Policy
+from plait.cache.memory import choose_chunk_bytes
 from plait.cache.spec import ITEM_BYTES
 from plait.config.checkpoint import Checkpoint
 from plait.config.options import Options
@@ -14,6 +19,7 @@ T = TypeVar("T")
 
 _CPU_SHARE_OF_RAM = 1 / 8
 _CPU_MAX_DEFAULT_BYTES = 8 << 30
+_MAX_DEFAULT_DISK_BYTES = 100 << 30
 # A part-filled page should waste only a sliver of the budget.
 _MIN_PAGES = 256
 
@@ -29,9 +35,6 @@ class Reasons:
         assert chosen is not None
         self.choices[name] = chosen, why
         return chosen
-
-    def lines(self) -> list[str]:
-        return [f"{name}: {value} ({why})" for name, (value, why) in self.choices.items()]
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,9 @@ def resolve_settings(
     ):
         page = page[0] // 2, "small, to suit the budget"
     page_size: int = reasons.choose("page_size", options.page_size, *page)
+    reasons.choices["prefix_cache"] = options.prefix_cache, "reuse is on unless turned off"
+    eviction = {"value": "by expected tokens saved per byte", "lru": "least recently used first"}
+    reasons.choices["policy"] = options.policy, f"evicts {eviction[options.policy]}"
     overlap = reasons.choose("overlap", options.overlap, gpu, usual)
     return Settings(limits, page_size, 2 if overlap else 1, gpu and options.cuda_graphs)
 
@@ -111,13 +117,69 @@ def resolve_budget(options: Options, device: str, free_bytes: int, reasons: Reas
         default = share, "about a ninth of RAM, at most 8 GiB"
     budget_bytes = options.cache_memory or default[0]
     why = "as given" if options.cache_memory else default[1]
-    reasons.choices["cache_memory"] = format_size(budget_bytes), why
+    reasons.choices["cache_memory"] = budget_bytes, why
     if budget_bytes > free_bytes:
         raise ConfigError(
             f"--cache-memory is {format_size(budget_bytes)}, but the {device} device has only "
             f"{format_size(free_bytes)} to give."
         )
     return budget_bytes
+
+
+def resolve_lower_budgets(
+    options: Options, host_room_bytes: int, disk_room_bytes: int, reasons: Reasons
+) -> tuple[int, int | None]:
+    """The host's budget, and the disk's if there is a disk tier."""
+    if options.disk_cache_size and not options.disk_cache:
+        raise ConfigError("--disk-cache-size needs --disk-cache DIR.")
+    if not options.prefix_cache and (options.host_cache or options.disk_cache):
+        raise ConfigError("--host-cache and --disk-cache do nothing with --no-prefix-cache.")
+    host_bytes = reasons.choose("host_cache", options.host_cache, 0, "off unless asked for")
+    if host_bytes > host_room_bytes:
+        raise ConfigError(
+            f"--host-cache is {format_size(host_bytes)}, but only "
+            f"{format_size(host_room_bytes)} of RAM is available."
+        )
+    if not options.disk_cache:
+        return host_bytes, None
+    default = min(disk_room_bytes // 2, _MAX_DEFAULT_DISK_BYTES)
+    why = "half of what is free, at most 100 GiB"
+    return host_bytes, reasons.choose("disk_cache_size", options.disk_cache_size, default, why)
+
+
+def make_cache(
+    options: Options,
+    spec: CacheSpec,
+    budget_bytes: int,
+    granularity_bytes: int,
+    host_bytes: int = 0,
+    disk_bytes: int | None = None,
+) -> CacheManager:
+    cache = CacheManager(
+        spec,
+        budget_bytes,
+        choose_chunk_bytes(budget_bytes, granularity_bytes),
+        reuse=options.prefix_cache,
+        policy=Policy(options.policy, options.snapshot_interval, options.snapshot_offsets),
+        host_bytes=host_bytes,
+        disk_bytes=disk_bytes,
+    )
+    if cache.bytes_for(1) > budget_bytes:
+        raise ConfigError(
+            f"A cache of {format_size(budget_bytes)} holds no request: one page and one state "
+            f"take {format_size(cache.bytes_for(1))}. Raise --cache-memory."
+        )
+    return cache
+
+
+def usual_granularity_bytes(device: str) -> int:
+    """For sizing without the device. A running engine asks the driver."""
+    return 2 << 20 if device == "cuda" else mmap.PAGESIZE
+
+
+def usable_ram_bytes() -> int:
+    """Linux refuses even an untouched mapping that is as large as its RAM."""
+    return int(psutil.virtual_memory().total * 0.9)
 
 
 def _stored_dtype(checkpoint: Checkpoint, *keys: str) -> tuple[str, str] | None:

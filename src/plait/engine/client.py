@@ -23,6 +23,7 @@ from plait.engine.messages import (
 )
 
 _STOP_SECONDS = 10
+_FLUSH_SECONDS = 600
 
 
 def error_from(failure: Failure) -> errors.PlaitError:
@@ -50,6 +51,7 @@ class EngineProcess:
         self._channel = Channel(ours.detach(), FromEngine)
         self._channel.send(Start(model, options))
         self._outbox: queue.SimpleQueue[ToEngine] = queue.SimpleQueue()
+        self._stop_seconds = _FLUSH_SECONDS if options.disk_cache else _STOP_SECONDS
         self._threads: list[threading.Thread] = []
 
     def wait_until_ready(self) -> EngineInfo:
@@ -83,10 +85,12 @@ class EngineProcess:
         self._outbox.put(message)
 
     def close(self) -> None:
+        """An interrupt while it waits kills the engine."""
         self.send(Stop())
         try:
-            self._process.wait(_STOP_SECONDS if self._threads else 0)
-        except subprocess.TimeoutExpired:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(self._stop_seconds if self._threads else 0)
+        finally:
             self._process.kill()
             self._process.wait()
         for thread in self._threads:

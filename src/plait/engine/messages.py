@@ -38,6 +38,11 @@ class Abort(_Message):
     request_ids: list[int]
 
 
+class CutShort(_Message):
+    request_id: int
+    length: int
+
+
 class Call(_Message):
     """Run a method of the engine between two steps."""
 
@@ -77,7 +82,7 @@ class Returned(_Message):
     failure: Failure | None = None
 
 
-ToEngine = Start | Add | Abort | Call | Stop
+ToEngine = Start | Add | Abort | CutShort | Call | Stop
 FromEngine = Ready | Failure | Stepped | Refused | Returned
 
 

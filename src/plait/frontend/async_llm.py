@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, Self
 
 from plait.config.checkpoint import Checkpoint
@@ -20,6 +21,7 @@ from plait.frontend.outputs import RequestOutput
 from plait.frontend.params import SamplingParams
 from plait.frontend.requests import Prompt, RequestMaker
 from plait.frontend.tokenizer import Message, Tokenizer
+from plait.scheduler.capacity import Capacity
 
 
 class _Stream:
@@ -43,7 +45,7 @@ class _LoopState:
         if isinstance(message, messages.Stepped):
             for reply, cut_short in self.replies.advance(message.progress):
                 if cut_short:
-                    self._engine.send(messages.Abort([reply.request.id]))
+                    self._engine.send(messages.CutShort(reply.request.id, reply.length))
                 stream = self.streams[reply.generation]
                 stream.grown[reply.generation] = None
                 stream.woken.set()
@@ -187,8 +189,20 @@ class AsyncLLM:
         """Drop everything that no running request holds."""
         return await self._call("clear_cache")
 
+    async def resize_cache(self, tier: str, size: int | str) -> dict[str, Any]:
+        """Give the tier "device", "host" or "disk" a new budget, while requests go on."""
+        stats = await self._call("resize_cache", tier, str(size))
+        self.maker.info = replace(
+            self.maker.info, capacity=Capacity(**await self._call("capacity"))
+        )
+        return stats
+
+    def stop(self) -> None:
+        """Tell the engine to stop, without waiting. Open requests get an EngineDeadError."""
+        self._engine.send(messages.Stop())
+
     def close(self) -> None:
-        """Stop the engine. Open requests get an EngineDeadError."""
+        """Stop the engine, and wait for it to write out the disk tier."""
         self._close()
 
     async def __aenter__(self) -> Self:

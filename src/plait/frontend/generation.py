@@ -26,6 +26,10 @@ class Reply:
         )
         self._scanner = StopScanner(params.stop_strings, params.include_stop_str_in_output)
 
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt) + len(self.output.token_ids)
+
     def push(self, token_id: int, finish_reason: str | None) -> None:
         output, scanner = self.output, self._scanner
         output.token_ids.append(token_id)
@@ -109,8 +113,8 @@ class OpenReplies:
             reply = self.by_id.get(request_id)
             if reply is None:
                 continue
-            if request_id in progress.cached_tokens:
-                reply.output.num_cached_tokens = progress.cached_tokens[request_id]
+            if request_id in progress.reuse:
+                reply.output.reuse = progress.reuse[request_id]
             if progress.logprobs is not None:
                 reply.push_logprobs(token_id, progress.logprobs, row)
             reply.push(token_id, progress.finished.get(request_id))

@@ -1,9 +1,12 @@
 """Batch generation, with the engine in the caller's process."""
 
 import os
+import signal
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -38,8 +41,8 @@ class LLM:
         tokenizer = Tokenizer(checkpoint.folder)
         built = build_engine(checkpoint, self.options)
         self._engine = built.engine
-        self._close = weakref.finalize(self, built.executor.close)
-        self._close.atexit = False
+        self._close = weakref.finalize(self, built.engine.close)
+        self._close.atexit = bool(self.options.disk_cache)
         self._maker = RequestMaker(checkpoint, tokenizer, built.info)
         self._lock = threading.Lock()
 
@@ -53,7 +56,11 @@ class LLM:
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. If any is invalid, none runs."""
         batch: Any = prompts
-        if isinstance(batch, str | Mapping) or (len(batch) and isinstance(batch[0], Integral)):
+        if (
+            isinstance(batch, str | Mapping)
+            or not isinstance(batch, Collection)
+            or (len(batch) and isinstance(next(iter(batch)), Integral))
+        ):
             batch = [batch]
         each: Sequence[SamplingParams | None]
         each = (
@@ -66,7 +73,7 @@ class LLM:
         generations = [
             self._maker.make(*pair, cache_salt) for pair in zip(batch, each, strict=True)
         ]
-        with self._lock:
+        with self._exclusive():
             self._run(generations, use_tqdm)
         return [generation.take() for generation in generations]
 
@@ -93,15 +100,22 @@ class LLM:
 
     def cache_stats(self) -> dict[str, Any]:
         """What `GET /v1/cache` gives."""
-        with self._lock:
+        with self._exclusive():
             return self._engine.cache_stats()
 
     def clear_cache(self) -> dict[str, Any]:
-        with self._lock:
+        with self._exclusive():
             return self._engine.clear_cache()
 
+    def resize_cache(self, tier: str, size: int | str) -> dict[str, Any]:
+        """Give the tier "device", "host" or "disk" a new budget."""
+        with self._exclusive():
+            stats = self._engine.resize_cache(tier, size)
+            self._maker.info = replace(self._maker.info, capacity=self._engine.capacity())
+        return stats
+
     def close(self) -> None:
-        """Free the weights and the cache. This also happens when the object is collected."""
+        """Write out the disk tier and free all memory, as also happens on collection."""
         with self._lock:
             self._close()
 
@@ -111,22 +125,51 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        with self._lock:
+            if not self._close.alive:
+                raise EngineDeadError("This LLM is closed.")
+            yield
+
     def _run(self, generations: list[Generation], use_tqdm: bool) -> None:
-        if not self._close.alive:
-            raise EngineDeadError("This LLM is closed.")
-        scheduler, replies = self._engine.scheduler, OpenReplies()
+        engine, replies = self._engine, OpenReplies()
         requests = replies.add(generations)
-        try:
-            for request in requests:
-                scheduler.add(request)
-            with tqdm(total=len(requests), unit="reply", disable=not use_tqdm) as bar:
-                while self._engine.busy:
-                    progress = self._engine.step()
+        bar = tqdm(total=len(requests), unit="reply", disable=not use_tqdm)
+        with _deferred_interrupt() as interrupted, bar:
+            try:
+                for request in requests:
+                    engine.scheduler.add(request)
+                while engine.busy:
+                    if interrupted.is_set():
+                        engine.scheduler.abort_all()
+                    progress = engine.step()
                     for reply, cut_short in replies.advance(progress) if progress else ():
                         if cut_short:
-                            scheduler.abort(reply.request.id)
+                            engine.scheduler.cut_short(reply.request.id, reply.length)
                     bar.update(len(requests) - len(replies.by_id) - bar.n)
-        except BaseException:
-            # Ctrl-C can land anywhere in a step, so nothing in the cache can be trusted.
-            self._engine.reset()
-            raise
+            except RequestError:
+                engine.scheduler.abort_all()
+                raise
+            except BaseException:
+                # A step was left half done, so nothing in the cache can be trusted or kept.
+                self._close.detach()
+                engine.executor.close()
+                raise
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """Holds Ctrl-C back until the block ends, so that it cannot land in the middle of a step."""
+    interrupted = threading.Event()
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield interrupted
+        return
+    signal.signal(signal.SIGINT, lambda *_: interrupted.set())
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if interrupted.is_set():
+        raise KeyboardInterrupt

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from plait.cache.lease import Reuse
+
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
@@ -25,9 +27,13 @@ class CompletionOutput:
     finish_reason: str | None = None
     stop_reason: str | int | None = None
     """The stop string or the one of `stop_token_ids` that ended the reply."""
-    num_cached_tokens: int = 0
+    reuse: Reuse = field(default_factory=Reuse)
     text_diff: str = ""
     token_ids_diff: list[int] = field(default_factory=list)
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return self.reuse.cached
 
 
 @dataclass(slots=True)
@@ -39,6 +45,11 @@ class RequestOutput:
     finished: bool
 
     @property
+    def reuse(self) -> Reuse:
+        """Of the first reply: the others resume from it."""
+        return self.outputs[0].reuse
+
+    @property
     def num_cached_tokens(self) -> int:
         """Prompt tokens that an earlier request had computed."""
-        return min(output.num_cached_tokens for output in self.outputs)
+        return self.reuse.cached

@@ -1,6 +1,6 @@
 """How a request wants its reply sampled and ended."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -67,6 +67,13 @@ class SamplingParams:
         for name, limits in _RANGES.items():
             if getattr(self, name) is not None or name == "n":
                 check_number(name, getattr(self, name), *limits)
+        for name, kind in (
+            ("stop", Sequence),
+            ("stop_token_ids", Collection),
+            ("logit_bias", Mapping),
+        ):
+            if not isinstance(getattr(self, name), kind | None):
+                raise RequestError(f"{name} must be a {kind.__name__.lower()}.", name)
         if len(self.logit_bias or ()) > MAX_LOGIT_BIASES:
             raise RequestError(f"logit_bias takes at most {MAX_LOGIT_BIASES} tokens.", "logit_bias")
         for bias in (self.logit_bias or {}).values():

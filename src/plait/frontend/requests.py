@@ -4,6 +4,7 @@ import itertools
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,15 @@ from plait.config.checkpoint import Checkpoint
 from plait.engine.messages import EngineInfo
 from plait.errors import CheckpointError, RequestError
 from plait.frontend.generation import Generation
-from plait.frontend.params import SamplingParams
+from plait.frontend.hints import resume_offsets
+from plait.frontend.messages import for_template
+from plait.frontend.params import SamplingParams, check_number
 from plait.frontend.tokenizer import Message, Tokenizer, check_text
 from plait.scheduler.request import MAX_STOP_IDS, Request, Sampling
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
-"""Text, token ids, or a mapping with `prompt` or `prompt_token_ids`, and perhaps `cache_salt`."""
+"""Text, token ids, or a mapping with `prompt` or `prompt_token_ids`, and perhaps `cache_salt`
+and `hints`: token counts at which later prompts may leave this one."""
 
 _NEUTRAL: dict[str, Any] = {
     "temperature": 1.0,
@@ -72,18 +76,24 @@ class RequestMaker:
         *,
         add_generation_prompt: bool = True,
     ) -> Prompt:
-        text = self.tokenizer.render_chat(
-            messages, tools, chat_template_kwargs, add_generation_prompt=add_generation_prompt
+        render = partial(
+            self.tokenizer.render_chat,
+            tools=tools,
+            variables=chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
         )
-        # The template writes the special tokens itself.
-        token_ids = self.tokenizer.encode(text, add_special_tokens=False)
-        return {"prompt": text, "prompt_token_ids": token_ids}
+        messages = for_template(messages)
+        text = render(messages)
+        token_ids, hints = self.tokenizer.encode_chat(text, resume_offsets(render, messages, text))
+        return {"prompt": text, "prompt_token_ids": token_ids, "hints": hints}
 
     def make(self, prompt: Prompt, params: SamplingParams | None, salt: str | None) -> Generation:
-        params = params or SamplingParams()
+        params = SamplingParams() if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"sampling_params must be SamplingParams, not {params!r}.")
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-        for key in prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+        for key in prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt", "hints"}:
             raise RequestError(f"A prompt cannot have {key!r}.", "prompt")
         text, given = prompt.get("prompt"), prompt.get("prompt_token_ids")
         if given is None and isinstance(text, str):
@@ -97,9 +107,12 @@ class RequestMaker:
         check_text(salt, "cache_salt")
         max_tokens = None if params.max_tokens is None else int(params.max_tokens)
         self.info.capacity.max_length(len(tokens), max_tokens)
-        sampling = self._sampling(params)
+        sampling, hints = self._sampling(params), prompt.get("hints", ())
+        for hint in hints:
+            check_number("hints", hint, True, 0, len(tokens))
+        hints = tuple(map(int, hints))
         requests = [
-            Request(next(self._ids), tokens, max_tokens, replace(sampling, seed=seed), salt)
+            Request(next(self._ids), tokens, max_tokens, replace(sampling, seed=seed), salt, hints)
             for seed in _seeds(params)
         ]
         return Generation(text, tokens.tolist(), params, self.tokenizer, requests)

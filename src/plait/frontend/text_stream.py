@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from plait.frontend.tokenizer import Tokenizer
 
 _CONTEXT_TOKENS = 4
+# Real text completes a character long before this; a run of invalid bytes never does.
+_MAX_WINDOW_TOKENS = 128
 
 
 class Detokenizer:
@@ -18,15 +20,18 @@ class Detokenizer:
         self._num_given, self._given = len(self._window), self._decoded()
 
     def push(self, token_id: int) -> str:
-        self._window.append(token_id)
-        text = self._decoded()
-        # The replacement character may be the start of one that the next token completes.
-        if len(text) <= len(self._given) or text.endswith("\ufffd"):
+        # Kept out of the window, or a long run of them would make each step slower than the last.
+        if not self._tokenizer.adds_text(token_id, self._skip_special):
             return ""
-        new = text[len(self._given) :]
-        self._window = self._window[self._num_given :]
+        self._window.append(token_id)
+        text, given = self._decoded(), self._given
+        # The replacement character may be the start of one that the next token completes.
+        unsure = len(text) <= len(given) or text.endswith("\ufffd")
+        if unsure and len(self._window) < _MAX_WINDOW_TOKENS:
+            return ""
+        self._window = [] if unsure else self._window[self._num_given :]
         self._num_given, self._given = len(self._window), self._decoded()
-        return new
+        return text[len(given) :]
 
     def flush(self) -> str:
         return self._decoded()[len(self._given) :]

@@ -1,7 +1,9 @@
 """Text to tokens and back, and chat templates."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,8 @@ class Tokenizer:
                 raise CheckpointError(f"Cannot load the tokenizer in {folder}: {error}") from error
             self._backend.no_truncation()
             self._backend.no_padding()
+            added = self._backend.get_added_tokens_decoder()
+            self._special_ids = {token_id for token_id, token in added.items() if token.special}
 
     @property
     def eos_id(self) -> int | None:
@@ -47,17 +51,26 @@ class Tokenizer:
     def chat_template(self) -> Any:
         return None if self._hf is None else self._hf.chat_template
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        if self._hf is None:
-            raise RequestError(
-                "This model has no tokenizer, so prompts must be token ids.", "prompt"
-            )
-        check_text(text, "prompt")
-        # Unlike `encode`, this lets other threads run meanwhile.
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    def encode(self, text: str) -> list[int]:
+        self._check_encodable(text)
+        # Unlike `encode`, the batch calls let other threads run meanwhile.
+        return self._backend.encode_batch_fast([text])[0].ids
+
+    def encode_chat(self, text: str, offsets: Sequence[int]) -> tuple[list[int], list[int]]:
+        """The tokens of a rendered chat, and how many of them end at or before each offset."""
+        self._check_encodable(text)
+        # The template writes the special tokens itself.
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
+        spans = encoding.offsets
+        return encoding.ids, [bisect_right(spans, at, key=itemgetter(1)) for at in offsets]
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         return "" if self._hf is None else self._backend.decode(token_ids, skip_special_tokens)
+
+    def adds_text(self, token_id: int, skip_special_tokens: bool) -> bool:
+        if self._hf is None or (skip_special_tokens and token_id in self._special_ids):
+            return False
+        return self._backend.id_to_token(token_id) is not None
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to the text. That may be only part of a character."""
@@ -83,8 +96,6 @@ class Tokenizer:
         """transformers runs the template in Jinja's sandbox."""
         if not self.chat_template:
             raise RequestError("This model has no chat template; send a plain prompt.", "messages")
-        if not messages or not all(isinstance(m, Mapping) and "role" in m for m in messages):
-            raise RequestError("messages must be a list of objects with a role.", "messages")
         # Keywords of the call below would steer it, and `chat_template` would replace the template.
         reserved = self._hf.apply_chat_template.__code__
         for name in variables or ():
@@ -102,6 +113,11 @@ class Tokenizer:
             )
         except Exception as error:  # A template is a program: it can raise anything.
             raise RequestError(f"The chat template refused this: {error}", "messages") from error
+
+    def _check_encodable(self, text: str) -> None:
+        if self._hf is None:
+            raise RequestError("This model has no tokenizer: send token ids.", "prompt")
+        check_text(text, "prompt")
 
 
 def check_text(text: str, param: str) -> None:

@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from plait.cache.ops import Copy, Op, Partition
+from plait.cache.ops import Copy, Partition
 from plait.cache.spec import CacheSpec, Kind
 
 
@@ -64,7 +64,7 @@ class Arena:
     """Views of the pools, and the execution of cache operations on them."""
 
     def __init__(self, spec: CacheSpec, device: torch.device, max_budget_bytes: int) -> None:
-        self.spec = spec
+        self.spec, self.max_budget_bytes, self.mapped_bytes = spec, max_budget_bytes, 0
         self.chunk_bytes = unit = granularity_bytes(device)
         """Set this before the first `Partition`."""
         sink_bytes = [-(-max(spec.slot_bytes(kind), 1) // unit) * unit for kind in Kind]
@@ -86,13 +86,14 @@ class Arena:
                 self.slots[kind] = memory[sink - slot_bytes :][: count * slot_bytes].view(count, -1)
                 self._view_arrays(kind)
 
-    def apply(self, op: Op) -> None:
+    def apply(self, op: Copy | Partition) -> None:
         if isinstance(op, Copy):
             slots = self.slots[op.kind]
             for source, target in zip(op.sources.tolist(), op.targets.tolist(), strict=True):
                 slots[target].copy_(slots[source])
         else:
             self._backing.partition(op, self.chunk_bytes)
+            self.mapped_bytes = op.total_chunks * self.chunk_bytes
 
     def close(self) -> None:
         self._backing.close()

@@ -9,6 +9,8 @@ from cuda.bindings import driver
 
 from plait.cache.ops import Partition
 from plait.cache.spec import Kind
+from plait.errors import EngineDeadError
+from plait.sizes import format_size
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -73,7 +75,7 @@ class CudaBacking:
         if not self._sinks:
             return
         # After a fault every call fails, and raising here would hide the fault itself.
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(RuntimeError), torch.cuda.device(self._device):
             self._free_everything()
         self._sinks = []
 
@@ -90,14 +92,24 @@ class CudaBacking:
         """Add or remove chunks at index `divide`, where neither pool has anything."""
         torch.cuda.synchronize(self._device)
         chunks, size = self._chunks, self._chunk_bytes
+        new: list[Any] = []
+        try:
+            while len(chunks) + len(new) < total_chunks:
+                new.append(self._create(size))
+        except RuntimeError as error:
+            for handle in new:
+                driver.cuMemRelease(handle)
+            raise EngineDeadError(
+                f"The GPU has no room for a cache of {format_size(total_chunks * size)}; another "
+                f"process may have just taken it. Lower --cache-memory. {error}"
+            ) from error
         starts = [base + sink for base, sink in zip(self._bases, self._sink_bytes, strict=True)]
         for start in starts:
             for index in range(len(chunks)):
                 _checked(driver.cuMemUnmap(start + index * size, size))
         while len(chunks) > total_chunks:
             _checked(driver.cuMemRelease(chunks.pop(divide)))
-        while len(chunks) < total_chunks:
-            chunks.insert(divide, self._create(size))
+        chunks[divide:divide] = new
         if chunks:
             self._map(starts[Kind.PAGE], size, chunks)
             self._map(starts[Kind.STATE], size, chunks[::-1])

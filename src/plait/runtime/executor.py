@@ -1,5 +1,6 @@
 """Runs plans on one device."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from plait.cache.ops import Op, TierName, Transferred
 from plait.cache.pool import NO_IDS
 from plait.cache.spec import Kind
 from plait.engine.engine import PendingResult
@@ -17,6 +19,7 @@ from plait.models.decoder import Decoder
 from plait.runtime.arena import Arena
 from plait.runtime.graphs import DecodeGraphs
 from plait.runtime.sampler import Sampler
+from plait.runtime.stores.mover import Mover
 from plait.runtime.transfer import download, upload
 from plait.scheduler.plan import Logprobs, Plan, StepResult
 from plait.scheduler.scheduler import Limits
@@ -32,7 +35,13 @@ class LocalExecutor:
         self.decoder, self.arena = decoder, arena
         self.device = decoder.embedding.device
         self.graphs: DecodeGraphs | None = None
+        self.mover = Mover(arena, self.device)
+        self.reserve_bytes = 0
+        """Free GPU memory that the cache must leave."""
         self._kernels = kernels
+        self._stream = (
+            torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+        )
         # One row more than the scheduler has: padding reads and writes the sinks through it.
         self._padding_row = limits.num_rows
         shape = limits.num_rows + 1, arena.spec.pages_for(limits.max_seq_len)
@@ -42,10 +51,52 @@ class LocalExecutor:
         self._wanted_splits = self._count_splits()
         decoder.bind_cache(arena.arrays)
 
-    @torch.inference_mode()
     def submit(self, plan: Plan) -> PendingResult:
-        for op in plan.ops:
-            self.arena.apply(op)
+        self.apply(plan.ops)
+        with torch.inference_mode(), self._on_own_stream():
+            return self._run(plan)
+
+    def apply(self, ops: list[Op]) -> None:
+        if ops:
+            with self._on_own_stream():
+                for op in ops:
+                    self.mover.apply(op)
+
+    def poll(self, wait_seconds: float) -> list[Transferred]:
+        return self.mover.poll(wait_seconds)
+
+    def settle(self) -> None:
+        self.mover.settle()
+
+    def max_budget_bytes(self, tier: TierName) -> int:
+        if tier != "device":
+            return self.mover.max_budget_bytes(tier)
+        if self.device.type == "cpu":
+            return self.arena.max_budget_bytes
+        free_bytes = torch.cuda.mem_get_info(self.device)[0]
+        return max(0, self.arena.mapped_bytes + free_bytes - self.reserve_bytes)
+
+    @torch.inference_mode()
+    def capture_graphs(self) -> None:
+        def padding(size: int) -> dict[str, NDArray[Any]]:
+            return self._arrays(Plan.empty(), size)
+
+        self.graphs = DecodeGraphs(self._padding_row, padding, self._forward, self.device)
+
+    def close(self) -> None:
+        self.mover.close()
+        self.arena.close()
+        self.graphs = None
+        self.decoder.to_empty(device="meta")
+        del self.sampler, self._logits
+        if self._stream:
+            torch.cuda.empty_cache()
+
+    def _on_own_stream(self) -> AbstractContextManager[object]:
+        """Whatever device and stream the caller has made current."""
+        return torch.cuda.stream(self._stream) if self._stream else nullcontext()
+
+    def _run(self, plan: Plan) -> PendingResult:
         if plan.admissions:
             self.sampler.admit(plan.admissions)
         if plan.table_updates.size:
@@ -67,18 +118,6 @@ class LocalExecutor:
             return StepResult(tokens, Logprobs(*logprobs) if logprobs else None)
 
         return result
-
-    @torch.inference_mode()
-    def capture_graphs(self) -> None:
-        def padding(size: int) -> dict[str, NDArray[Any]]:
-            return self._arrays(Plan.empty(), size)
-
-        self.graphs = DecodeGraphs(self._padding_row, padding, self._forward, self.device)
-
-    def close(self) -> None:
-        self.arena.close()
-        self.graphs = None
-        self.decoder.to_empty(device="meta")
 
     def _arrays(self, plan: Plan, padding: int = 0) -> dict[str, NDArray[Any]]:
         """What `_forward` reads. Only a plan of decodes alone may be padded."""

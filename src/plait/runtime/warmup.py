@@ -20,7 +20,7 @@ _EVERY_STAGE = Sampling(
 
 
 def warm_up(executor: LocalExecutor, limits: Limits) -> int:
-    """Returns the bytes that the cache may take without starving a step."""
+    """Returns the memory to leave free, beyond what torch now keeps for steps."""
     device, num_rows = executor.device, limits.num_rows
     torch.cuda.empty_cache()
     idle_bytes = torch.cuda.memory_reserved(device)
@@ -28,8 +28,7 @@ def warm_up(executor: LocalExecutor, limits: Limits) -> int:
         executor.submit(_largest_plan(limits, 0, sampling))()
     executor.submit(_largest_plan(limits, num_rows // 2, Sampling()))()
     step_bytes = torch.cuda.memory_reserved(device) - idle_bytes
-    free_bytes = torch.cuda.mem_get_info(device)[0]
-    return max(0, free_bytes - int(step_bytes * _MARGIN_SHARE) - _MARGIN_BYTES)
+    return int(step_bytes * _MARGIN_SHARE) + _MARGIN_BYTES
 
 
 def _largest_plan(limits: Limits, num_decodes: int, sampling: Sampling) -> Plan:

@@ -3,6 +3,7 @@
 import gc
 import os
 import queue
+import signal
 import sys
 import threading
 import traceback
@@ -11,7 +12,7 @@ from plait.config.checkpoint import Checkpoint
 from plait.engine import messages
 from plait.engine.engine import Engine
 from plait.engine.messages import Channel, Failure, ToEngine
-from plait.errors import EngineDeadError, PlaitError, RequestError
+from plait.errors import ConfigError, EngineDeadError, PlaitError, RequestError
 
 
 def _failure(error: Exception) -> Failure:
@@ -40,11 +41,13 @@ def _handle(engine: Engine, channel: Channel, message: ToEngine) -> None:
     elif isinstance(message, messages.Abort):
         for request_id in message.request_ids:
             engine.scheduler.abort(request_id)
+    elif isinstance(message, messages.CutShort):
+        engine.scheduler.cut_short(message.request_id, message.length)
     elif isinstance(message, messages.Call):
         try:
             value = getattr(engine, message.method)(*message.arguments)
             channel.send(messages.Returned(message.call_id, value))
-        except PlaitError as error:
+        except ConfigError as error:
             channel.send(messages.Returned(message.call_id, None, _failure(error)))
 
 
@@ -58,11 +61,16 @@ def _serve(channel: Channel, inbox: "queue.SimpleQueue[ToEngine]") -> None:
     engine = built.engine
     # A full collection over everything imported would stall a step for a tenth of a second.
     gc.freeze()
+    # A service manager signals every process, and the disk tier should still be written out.
+    signal.signal(signal.SIGTERM, lambda *_: inbox.put(messages.Stop()))
     channel.send(messages.Ready(built.info))
     while True:
         while not (inbox.empty() and engine.busy):
             message = inbox.get()
             if isinstance(message, messages.Stop):
+                # Ends the open requests now: writing out the disk tier may take a while.
+                channel.send(_failure(EngineDeadError("The engine was stopped.")))
+                engine.close()
                 return
             _handle(engine, channel, message)
         progress = engine.step()

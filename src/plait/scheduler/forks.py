@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable
 
+from plait.cache.lease import Lease
+from plait.cache.policy.demand import MIN_GAIN_TOKENS
 from plait.cache.tree import common_length
-from plait.scheduler.sequence import Sequence
-
-# A snapshot costs a whole state and waiting for one costs a step. Fewer tokens repay neither.
-MIN_GAIN_TOKENS = 16
+from plait.scheduler.sequence import Running, Sequence
 
 
 def fork_between(first: Sequence, second: Sequence, after: int) -> int | None:
@@ -22,23 +21,16 @@ def fork_between(first: Sequence, second: Sequence, after: int) -> int | None:
     return length if length >= least else None
 
 
-def spaced(forks: Iterable[int], after: int) -> list[int]:
-    """Of forks close together only the first, which serves all their branches."""
-    kept = []
-    for fork in sorted(forks):
-        if fork >= after + MIN_GAIN_TOKENS:
-            kept.append(fork)
-            after = fork
-    return kept
-
-
 def snapshot_to_await(
-    sequence: Sequence, hit_length: int, leaders: Iterable[Sequence]
-) -> tuple[Sequence, int] | None:
+    sequence: Sequence, hit_length: int, leaders: Iterable[Running], stateless: bool
+) -> tuple[Lease, int] | None:
     """A snapshot that one of `leaders` is about to publish and that beats `hit_length`."""
     for leader in leaders:
-        fork = fork_between(sequence, leader, hit_length) or 0
-        useful = [p for p in leader.snapshot_points if hit_length + MIN_GAIN_TOKENS <= p <= fork]
+        fork = fork_between(sequence, leader.sequence, hit_length) or 0
+        useful = [at for at in leader.lease.wanted if hit_length + MIN_GAIN_TOKENS <= at <= fork]
+        if fork and stateless:
+            # Any later snapshot publishes the KV up to the fork, and that is all it takes.
+            useful = sorted(at for at in leader.lease.wanted if at >= fork)[:1] or useful
         if useful:
-            return leader, max(useful)
+            return leader.lease, max(useful)
     return None

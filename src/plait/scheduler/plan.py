@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from plait.cache.lease import Reuse
 from plait.cache.ops import Op
 from plait.cache.spec import Ints
 from plait.scheduler.request import Sampling
@@ -89,6 +90,6 @@ class Progress:
     request_ids: RequestIds
     tokens: Ints
     logprobs: Logprobs | None = None
-    cached_tokens: dict[int, int] = field(default_factory=dict)
+    reuse: dict[int, Reuse] = field(default_factory=dict)
     """For the requests whose first token this is."""
     finished: dict[int, FinishReason] = field(default_factory=dict)

@@ -35,3 +35,5 @@ class Request:
     """None means as many as fit."""
     sampling: Sampling = field(default_factory=Sampling)
     salt: str = ""
+    hints: tuple[int, ...] = ()
+    """Boundaries in the prompt at which later prompts may diverge."""

@@ -1,16 +1,17 @@
 """Token budget, admission and preemption."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from plait.cache.manager import CacheManager, Lease
+from plait.cache.lease import Lease, Reuse
+from plait.cache.manager import CacheManager
 from plait.cache.pool import NO_IDS
 from plait.cache.spec import Ints
-from plait.cache.tree import Match
+from plait.cache.tiers import too_small
 from plait.scheduler import forks
 from plait.scheduler.capacity import Capacity
 from plait.scheduler.plan import Admission, FinishReason, Plan, Progress, StepResult
@@ -19,6 +20,8 @@ from plait.scheduler.sequence import Rows, Running, Sequence
 
 # How far into the queue one step looks, for requests to admit and for shared prefixes.
 _LOOKAHEAD = 512
+# Ids from here down belong to no client. -1 marks a free row.
+_CATCH_UP_ID = -2
 
 
 @dataclass(frozen=True)
@@ -75,16 +78,57 @@ class Scheduler:
         max_length = self.capacity.max_length(len(request.prompt), request.max_tokens)
         sequence = self._waiting[request.id] = Sequence(request, request.prompt, max_length)
         for leader in self._prefilling.values():
-            fork = forks.fork_between(sequence, leader.sequence, leader.lease.hit_length)
-            if self.cache.reuse and fork is not None:
-                self._plan_snapshots(leader, [fork])
+            self._expect_forks(leader, [sequence])
 
     def abort(self, request_id: int) -> None:
         """Forget a request. One that has already finished is ignored."""
-        self._waiting.pop(request_id, None)
+        if running := self._running.get(request_id):
+            # A client that gives up on a long prompt and tries again should get further.
+            done = running.sequence.tokens[: self._rows.computed[running.row]]
+            self.cache.release(running.lease, NO_IDS if self._rows.decoding[running.row] else done)
+            self._vacate(running)
+        elif (sequence := self._waiting.pop(request_id, None)) and sequence.lease:
+            self.cache.release(sequence.lease)
+
+    def cut_short(self, request_id: int, length: int) -> None:
+        """End a request after `length` tokens that it has already produced: at a stop string."""
         running = self._running.get(request_id)
-        if running is not None:
-            self._retire(running, NO_IDS)
+        if running is None or self._rows.computed[running.row] < length - 1:
+            self.abort(request_id)
+            return
+        kept = self._rows.tokens[running.row, : length - 1].copy()
+        overran = self.cache.spec.state_bytes and self._rows.computed[running.row] >= length
+        sequence = self._vacate(running)
+        if overran and self.cache.reuse and not self._running and not self._waiting:
+            # A state cannot be rewound, but an idle engine can afford to compute it again.
+            self.cache.pause(running.lease, NO_IDS)
+            silent = replace(sequence.request, id=_CATCH_UP_ID - request_id)
+            self._waiting[silent.id] = Sequence(silent, kept, length, running.lease)
+        else:
+            self.cache.release(running.lease, NO_IDS if overran else kept)
+
+    def abort_all(self) -> None:
+        for request_id in [*self._waiting, *self._running]:
+            self.abort(request_id)
+
+    def resize(self, budget_bytes: int) -> None:
+        """Change the device's budget, unless an accepted request could then not finish."""
+        running = [(one.sequence, int(self._rows.known[one.row])) for one in self._running.values()]
+        accepted = running + [(one, len(one.tokens)) for one in self._waiting.values()]
+        # One that asked for as many tokens as fit needs only those that it may already have.
+        ahead = self._plans_in_flight + 1
+        lengths = (
+            one.max_length if one.request.max_tokens else min(one.max_length, length + ahead)
+            for one, length in accepted
+        )
+        needed_bytes = self.cache.bytes_for(max(lengths, default=2) - 1)
+        if needed_bytes > budget_bytes:
+            raise too_small(budget_bytes, needed_bytes)
+        self.cache.resize("device", budget_bytes)
+        longest = self.capacity.max_cached_len
+        for sequence, _ in accepted:
+            sequence.max_length = min(sequence.max_length, longest)
+        np.minimum(self._rows.max_length, longest, out=self._rows.max_length)
 
     def schedule(self) -> Plan | None:
         """The next step, or None if there is nothing to do before the next `update`."""
@@ -94,21 +138,23 @@ class Scheduler:
         budget = self.limits.max_batch_tokens - len(decodes)
         admissions = self._admit(budget)
         prefills = []
-        for running in self._prefilling.values():
+        for index, running in enumerate(self._prefilling.values(), 1):
             start = int(self._rows.computed[running.row])
             end = min(len(running.sequence.tokens), start + budget)
             if end > start:
                 prefills.append(_Prefill(running, start, end))
-                self._reserve_snapshots(prefills[-1])
+                self.cache.reserve_snapshots(
+                    running.lease, start, end, len(self._prefilling) - index
+                )
                 budget -= end - start
-        if not len(decodes) and not prefills and not self.cache.memory.ops:
+        if not len(decodes) and not prefills:
             return None
         self._plans_in_flight += 1
         return self._build_plan(decodes, prefills, admissions)
 
     def update(self, plan: Plan, result: StepResult) -> Progress:
         self._plans_in_flight -= 1
-        cached_tokens = self._commit_prefills(plan)
+        reuse = self._commit_prefills(plan)
         table = self._rows
         rows, request_ids = plan.rows[plan.sampled], plan.request_ids[plan.sampled]
         # A request may have finished or been aborted since this plan was made.
@@ -121,19 +167,21 @@ class Scheduler:
         for index in np.flatnonzero(stopped | (table.known[rows] == table.max_length[rows])):
             request_id, row = int(request_ids[index]), rows[index]
             finished[request_id] = "stop" if stopped[index] else "length"
-            self._retire(self._running[request_id], table.tokens[row, : table.known[row] - 1])
+            running = self._running[request_id]
+            self.cache.release(running.lease, table.tokens[row, : table.known[row] - 1])
+            self._vacate(running)
         logprobs = result.logprobs and result.logprobs.select(live)
-        return Progress(request_ids, tokens, logprobs, cached_tokens, finished)
+        return Progress(request_ids, tokens, logprobs, reuse, finished)
 
     def _make_room_for_decodes(self) -> Ints | None:
-        """The rows that decode this step, or None if the steps in flight must land first."""
+        """The rows that decode this step, or None if what is in flight must land first."""
         table = self._rows
         while True:
             rows = np.flatnonzero(table.decoding & (table.computed < table.max_length - 1))
             if all(map(self._add_page, rows[table.computed[rows] == table.room[rows]])):
                 return rows.astype(np.int32)
-            # Those steps may free memory, and a preempted request must know all its tokens.
-            if self._plans_in_flight:
+            # That may free memory, and a preempted request must know all its tokens.
+            if self._plans_in_flight or self.cache.transfers_in_flight:
                 return None
             self._preempt(next(reversed(self._running.values())))
 
@@ -149,19 +197,19 @@ class Scheduler:
         sequence, table, row = running.sequence, self._rows, running.row
         sequence.tokens = table.tokens[row, : table.known[row]].copy()
         # Its work stays as a snapshot, to resume from unless the memory is really needed.
-        self._retire(running, sequence.tokens[: table.computed[row]])
+        self.cache.pause(running.lease, sequence.tokens[: table.computed[row]])
+        self._vacate(running)
         self._waiting[sequence.request.id] = sequence
         self._waiting.move_to_end(sequence.request.id, last=False)
         self.preemptions += 1
 
-    def _retire(self, running: Running, kept_tokens: Ints) -> None:
+    def _vacate(self, running: Running) -> Sequence:
         request_id = running.sequence.request.id
-        self.cache.release(running.lease, kept_tokens)
         self._rows.give_back(running.row)
         del self._running[request_id]
         self._prefilling.pop(request_id, None)
         self._grown.discard(running)
-        running.sequence.snapshot_points.clear()
+        return running.sequence
 
     def _admit(self, budget: int) -> list[Admission]:
         """Start waiting requests, in order, while the step has tokens left for them."""
@@ -169,71 +217,64 @@ class Scheduler:
             return []
         for running in self._prefilling.values():
             budget -= len(running.sequence.tokens) - int(self._rows.computed[running.row])
-        admissions = []
+        # Leave a page for each running request, or the newcomer would be preempted at once.
+        admissions, spare_pages, num_loading = [], len(self._running), 0
         for sequence in list(islice(self._waiting.values(), _LOOKAHEAD)):
-            if budget <= 0 or self._rows.full:
+            if budget <= 0 or len(self._running) + num_loading >= self.limits.num_rows:
                 break
-            if sequence.awaited and sequence.awaited[1] in sequence.awaited[0].snapshot_points:
-                continue
-            request = sequence.request
-            match = self.cache.match(sequence.tokens, request.salt)
-            leaders = (running.sequence for running in self._prefilling.values())
-            sequence.awaited = forks.snapshot_to_await(sequence, match.length, leaders)
-            if sequence.awaited:
-                continue
-            lease = self._acquire(sequence, match)
-            if lease is None:
+            # What arrives during a catch-up is most likely the turn that it is for.
+            if next(iter(self._running), 0) <= _CATCH_UP_ID:
                 break
-            row = self._start(sequence, lease, match.known_length)
-            budget -= len(sequence.tokens) - lease.hit_length
-            admissions.append(
-                Admission(row, request.sampling, sequence.tokens, len(request.prompt))
-            )
+            if self._awaits_leader(sequence):
+                continue
+            request, tokens = sequence.request, sequence.tokens
+            lease = sequence.lease or self.cache.open(tokens, request.salt, request.hints)
+            sequence.lease = lease
+            # And a state for each prompt's snapshot: a short wait beats computing it twice.
+            num_snapshots = (len(admissions) + 1) * self.cache.reuse
+            if self.cache.acquire(lease, tokens, (spare_pages, num_loading + num_snapshots)):
+                row = self._start(sequence, lease)
+                admissions.append(Admission(row, request.sampling, tokens, len(request.prompt)))
+                budget -= len(tokens) - lease.hit_length
+                spare_pages += 1
+            elif lease.trip and lease.loading:
+                # Others may pass it, but must leave what it will need when its load is in.
+                spare_pages += self.cache.spec.pages_for(len(tokens) - len(lease.trip.tokens)) + 1
+                num_loading += 1
+            else:
+                break
         return admissions
 
-    def _acquire(self, sequence: Sequence, match: Match) -> Lease | None:
-        length, salt = len(sequence.tokens), sequence.request.salt
-        # Leave a page for each running request, or the newcomer would be preempted at once.
-        lease = self.cache.acquire(match, length, salt, spare_pages=len(self._running))
-        if lease is None and not self._running:
-            # A hit holds its snapshot beside the live state. Starting cold always fits.
-            return self.cache.acquire(Match(), length, salt)
-        return lease
+    def _awaits_leader(self, sequence: Sequence) -> bool:
+        if not (sequence.awaited and sequence.awaited[1] in sequence.awaited[0].wanted):
+            sequence.awaited = None
+            if self._prefilling:
+                hit_length = self.cache.match(sequence.tokens, sequence.request.salt)
+                sequence.awaited = forks.snapshot_to_await(
+                    sequence, hit_length, self._prefilling.values(), not self.cache.spec.state_bytes
+                )
+        return sequence.awaited is not None
 
-    def _start(self, sequence: Sequence, lease: Lease, known_length: int) -> int:
-        request = sequence.request
+    def _start(self, sequence: Sequence, lease: Lease) -> int:
+        request_id = sequence.request.id
         running = Running(sequence, lease, self._rows.take(sequence, lease))
-        del self._waiting[request.id]
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = lease.hit_length
-        if self.cache.reuse:
-            others = [other.sequence for other in self._prefilling.values()]
-            others += islice(self._waiting.values(), _LOOKAHEAD)
-            seen = [forks.fork_between(sequence, other, lease.hit_length) for other in others]
-            self._plan_snapshots(running, [known_length, *filter(None, seen)])
-            # One short of the end, so that the same prompt can use it and still yield logits.
-            if len(request.prompt) - 1 > lease.hit_length:
-                sequence.snapshot_points.add(len(request.prompt) - 1)
-        self._running[request.id] = self._prefilling[request.id] = running
+        del self._waiting[request_id]
+        others = [other.sequence for other in self._prefilling.values()]
+        self._expect_forks(running, [*others, *islice(self._waiting.values(), _LOOKAHEAD)])
+        self._running[request_id] = self._prefilling[request_id] = running
         self._grown.add(running)
         return running.row
 
-    def _plan_snapshots(self, running: Running, at_forks: list[int]) -> None:
-        points, computed = running.sequence.snapshot_points, self._rows.computed[running.row]
-        for fork in forks.spaced(at_forks, running.lease.hit_length):
-            served = any(fork - forks.MIN_GAIN_TOKENS < point <= fork for point in points)
-            if fork > computed and not served:
-                points.add(fork)
+    def _expect_forks(self, running: Running, others: list[Sequence]) -> None:
+        hit_length, computed = running.lease.hit_length, self._rows.computed[running.row]
+        found = (forks.fork_between(running.sequence, other, hit_length) for other in others)
+        for fork in sorted(set(filter(None, found))):
+            if fork > computed:
+                self.cache.expect_fork(running.lease, fork)
 
-    def _reserve_snapshots(self, prefill: _Prefill) -> None:
-        points = prefill.running.sequence.snapshot_points
-        for position in sorted(p for p in points if prefill.start < p <= prefill.end):
-            if not self.cache.reserve_snapshot(prefill.running.lease, position):
-                points.remove(position)
-
-    def _commit_prefills(self, plan: Plan) -> dict[int, int]:
-        """Publish what `plan` wrote. Returns the hits of requests that got their first token."""
-        cached_tokens = {}
+    def _commit_prefills(self, plan: Plan) -> dict[int, Reuse]:
+        """Publish what `plan` wrote. Returns the reuse of requests that got their first token."""
+        reuse = {}
         for index in range(plan.num_decodes, len(plan.rows)):
             request_id = int(plan.request_ids[index])
             running = self._prefilling.get(request_id)
@@ -241,12 +282,11 @@ class Scheduler:
                 continue
             sequence, end = running.sequence, int(plan.starts[index] + plan.counts[index])
             self.cache.commit(running.lease, sequence.tokens[:end])
-            sequence.snapshot_points = {p for p in sequence.snapshot_points if p > end}
             if end == len(sequence.tokens):
                 del self._prefilling[request_id]
-                if end == len(sequence.request.prompt):
-                    cached_tokens[request_id] = sequence.cached_tokens or 0
-        return cached_tokens
+                if end == len(sequence.request.prompt) and running.lease.reuse:
+                    reuse[request_id] = running.lease.reuse
+        return reuse
 
     def _build_plan(
         self, decodes: Ints, prefills: list[_Prefill], admissions: list[Admission]

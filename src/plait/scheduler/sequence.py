@@ -1,12 +1,10 @@
 """The scheduler's record of requests: an object each, and a row of shared arrays while running."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from plait.cache.manager import Lease
+from plait.cache.lease import Lease
 from plait.cache.spec import Ints
 from plait.scheduler.request import MAX_STOP_IDS, Request
 
@@ -17,11 +15,9 @@ class Sequence:
     tokens: Ints
     """What the next prefill must cover: the prompt, and any reply made before a preemption."""
     max_length: int
-    cached_tokens: int | None = None
-    """Set by the first admission: resuming after a preemption is not a hit."""
-    snapshot_points: set[int] = field(default_factory=set)
-    """Positions where a snapshot is planned or being written."""
-    awaited: tuple[Sequence, int] | None = None
+    lease: Lease | None = None
+    """Opened when its turn first comes, and kept through preemptions."""
+    awaited: tuple[Lease, int] | None = None
     """Another sequence's snapshot that is worth waiting for."""
 
 

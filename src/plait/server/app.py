@@ -12,7 +12,7 @@ from plait.frontend.generation import Generation
 from plait.server.auth import RequireKey
 from plait.server.delivery import Delivery
 from plait.server.errors import install_error_handlers
-from plait.server.protocol import ChatBody, CompletionBody
+from plait.server.protocol import ChatBody, CompletionBody, ResizeBody
 from plait.server.responses import ChatResponder, CompletionResponder, Json
 
 
@@ -48,7 +48,7 @@ def make_app(llm: AsyncLLM, model_name: str) -> FastAPI:
         def prepare() -> list[Generation]:
             params = body.params()
             prompt = maker.chat_prompt(
-                [message.for_template() for message in body.messages],
+                [message.model_dump(exclude_none=True) for message in body.messages],
                 chat_template_kwargs=body.chat_template_kwargs,
                 add_generation_prompt=body.add_generation_prompt,
             )
@@ -79,5 +79,9 @@ def make_app(llm: AsyncLLM, model_name: str) -> FastAPI:
     @app.post("/v1/cache/clear")
     async def clear_cache() -> Json:
         return await llm.clear_cache()
+
+    @app.post("/v1/cache/resize")
+    async def resize_cache(body: ResizeBody) -> Json:
+        return await llm.resize_cache(body.tier, body.bytes)
 
     return app

@@ -1,6 +1,7 @@
 """Every failure, in OpenAI's error shape."""
 
 import json
+import re
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -10,6 +11,7 @@ from starlette.responses import Response
 
 from plait.errors import ConfigError, EngineDeadError, PlaitError, RequestError
 
+_BRANCH = re.compile(r"(str|int|bool|float|constrained-int)$|(list|dict)\[")
 _TYPES = {401: "authentication_error", 404: "not_found_error"}
 
 
@@ -43,10 +45,14 @@ def install_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def malformed(_: Request, error: RequestValidationError) -> Response:
-        first = error.errors()[0]
+        # Of a union's branches, the one that got furthest is the one that the client meant.
+        field = error.errors()[0]["loc"][:2]
+        first = max(
+            (e for e in error.errors() if e["loc"][:2] == field), key=lambda e: len(e["loc"])
+        )
         if first["type"] == "json_invalid":
             return error_response(400, f"The body is not valid JSON: {first['ctx']['error']}.")
-        path = [str(part) for part in first["loc"][1:]]
+        path = [str(part) for part in first["loc"][1:] if not _BRANCH.match(str(part))]
         if not path:
             return error_response(400, "The body must be a JSON object, sent as application/json.")
         return error_response(400, f"{'.'.join(path)}: {first['msg']}.", path[0])

@@ -3,13 +3,13 @@
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr
 
 from plait.errors import RequestError
 from plait.frontend.params import SamplingParams
 from plait.frontend.requests import Prompt
 
-MAX_PROMPTS = 2048
+MAX_CHOICES = 2048
 _DEFAULT_COMPLETION_TOKENS = 16
 
 TopCount = Annotated[int, Field(ge=0, le=20)]
@@ -37,6 +37,15 @@ class GenerationBody(BaseModel):
         "use_beam_search": (False,),
         "continue_final_message": (False,),
         "chat_template": (),
+        "guided_choice": (),
+        "guided_grammar": (),
+        "guided_json": (),
+        "guided_regex": (),
+        "structured_outputs": (),
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "truncate_prompt_tokens": (),
+        "add_special_tokens": (),
     }
 
     model: str | None = None
@@ -72,17 +81,20 @@ class GenerationBody(BaseModel):
 class CompletionBody(GenerationBody):
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
     max_tokens: int | None = _DEFAULT_COMPLETION_TOKENS
-    logprobs: TopCount | None = None
+    logprobs: StrictBool | TopCount | None = None
 
     def params(self) -> SamplingParams:
-        return self._params(max_tokens=self.max_tokens)
+        logprobs = (
+            {False: None, True: 0}[self.logprobs] if type(self.logprobs) is bool else self.logprobs
+        )
+        return self._params(max_tokens=self.max_tokens, logprobs=logprobs)
 
     def prompts(self) -> list[Prompt]:
         prompt: Any = self.prompt
         if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int):
             return [prompt]
-        if len(prompt) > MAX_PROMPTS:
-            raise RequestError(f"prompt takes at most {MAX_PROMPTS} prompts.", "prompt")
+        if len(prompt) * (self.n or 1) > MAX_CHOICES:
+            raise RequestError(f"Prompts times n may come to at most {MAX_CHOICES}.", "prompt")
         return prompt
 
 
@@ -92,23 +104,10 @@ class ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[dict[str, Any]] | None = None
 
-    def for_template(self) -> dict[str, Any]:
-        parts = self.content
-        if not isinstance(parts, list):
-            parts = [{"type": "text", "text": parts or ""}]
-        for part in parts:
-            if part.get("type") != "text" or not isinstance(part.get("text"), str):
-                raise RequestError(
-                    f"Content parts must be text, not {part.get('type')!r}.", "messages"
-                )
-        role = "system" if self.role == "developer" else self.role
-        content = "\n".join(part["text"] for part in parts)
-        return self.model_dump(exclude_none=True) | {"role": role, "content": content}
-
 
 class ChatBody(GenerationBody):
     messages: Annotated[list[ChatMessage], Field(min_length=1)]
-    max_completion_tokens: int | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -122,3 +121,8 @@ class ChatBody(GenerationBody):
         )
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
         return self._params(max_tokens=limit, logprobs=logprobs)
+
+
+class ResizeBody(BaseModel):
+    tier: Literal["device", "host", "disk"]
+    bytes: StrictInt | StrictStr

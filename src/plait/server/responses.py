@@ -3,8 +3,10 @@
 import time
 import uuid
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from typing import Any
 
+from plait.cache import Reuse
 from plait.frontend.outputs import CompletionOutput, Logprob, RequestOutput
 from plait.frontend.tokenizer import Tokenizer
 from plait.server.protocol import GenerationBody
@@ -16,16 +18,16 @@ _LEAST_LOGPROB = -9999.0
 
 
 def usage(outputs: Iterable[RequestOutput]) -> Json:
-    prompt = completion = cached = 0
+    prompt, completion, reuse = 0, 0, Reuse()
     for output in outputs:
         prompt += len(output.prompt_token_ids)
         completion += sum(len(reply.token_ids) for reply in output.outputs)
-        cached += output.num_cached_tokens
+        reuse += output.reuse
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": cached},
+        "prompt_tokens_details": {"cached_tokens": reuse.cached, "reuse": asdict(reuse)},
     }
 
 

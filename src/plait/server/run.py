@@ -28,7 +28,7 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Stopping the engine ends the remaining requests with a proper error.
-        deadline = asyncio.get_running_loop().call_later(_DRAIN_SECONDS, self._llm.close)
+        deadline = asyncio.get_running_loop().call_later(_DRAIN_SECONDS, self._llm.stop)
         await super().shutdown(sockets)
         deadline.cancel()
 
@@ -41,6 +41,8 @@ def _bind(host: str, port: int) -> socket.socket:
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
+        # Only listening claims the port. Early clients wait in the queue until the model is ready.
+        listener.listen()
     except OSError as error:
         raise ConfigError(f"Cannot listen on {host} port {port}: {error.strerror}.") from error
     return listener
@@ -65,7 +67,6 @@ def serve(model: str, options: Options) -> None:
             timeout_graceful_shutdown=_DRAIN_SECONDS + 2,
         )
         gc.freeze()
-        listener.listen(config.backlog)
         host = f"[{address}]" if ":" in address else address
         logger.info("Serving %s at http://%s:%d", name, host, port)
         _Server(config, llm).run([listener])

@@ -1,0 +1,65 @@
+"""What one request holds, and the account of its prompt."""
+
+from dataclasses import dataclass, field, fields
+
+from plait.cache.ops import TierName
+from plait.cache.policy.demand import Visit
+from plait.cache.pool import NO_IDS
+from plait.cache.spec import Ints
+from plait.cache.traffic import Trip
+
+
+@dataclass(frozen=True, slots=True)
+class Reuse:
+    """Where each token of a prompt came from, or why it was computed. They add up to its length."""
+
+    device: int = 0
+    host: int = 0
+    disk: int = 0
+    new_text: int = 0
+    """Never seen before. A prompt's last token is always counted here."""
+    no_snapshot: int = 0
+    """Seen before, but no state was ever saved that far."""
+    evicted: int = 0
+
+    @property
+    def cached(self) -> int:
+        return self.device + self.host + self.disk
+
+    @property
+    def total(self) -> int:
+        return self.cached + self.new_text + self.no_snapshot + self.evicted
+
+    def __add__(self, other: "Reuse") -> "Reuse":
+        return Reuse(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    """It holds memory from `acquire` to `pause` or `release`. A state is one id, or none."""
+
+    salt: str
+    visit: Visit | None
+    """None when reuse is off."""
+    reuse: Reuse | None = None
+    """Set by the first `acquire`: resuming after a pause is not a hit."""
+    hit_length: int = 0
+    """Tokens that came from the cache: computing starts here."""
+    pages: Ints = field(default_factory=lambda: NO_IDS)
+    state: Ints = field(default_factory=lambda: NO_IDS)
+    """The live state, which every step writes."""
+    source: Ints = field(default_factory=lambda: NO_IDS)
+    """The snapshot that the first step reads. With none, that step starts from zero."""
+    room: int = 0
+    """Tokens that `pages` can hold."""
+    wanted: set[int] = field(default_factory=set)
+    """Positions where a snapshot is planned or being written."""
+    snapshots: dict[int, Ints] = field(default_factory=dict)
+    """States that steps are writing, by position. Nobody else can see them yet."""
+    trip: Trip | None = None
+    loads: list[tuple[TierName, int]] = field(default_factory=list)
+    """Each load that it has waited for, with what the device had without it."""
+
+    @property
+    def loading(self) -> bool:
+        return self.trip is not None and not self.trip.done

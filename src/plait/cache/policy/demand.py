@@ -1,0 +1,191 @@
+"""Follows conversations through requests, to say where the next ones will resume."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Literal
+
+from plait.cache.policy.history import GRID_TOKENS, Hashes, History
+from plait.cache.policy.point import SPECULATIVE, TURN_ENDS, Point, Role
+from plait.cache.policy.rates import VARIANTS, ReuseRates
+from plait.cache.spec import CacheSpec, Ints
+
+# A snapshot costs a whole state and waiting for one costs a step. Fewer tokens repay neither.
+MIN_GAIN_TOKENS = 16
+
+_MAX_INNER_POINTS = 8
+# One conversation can use a point this often, by retrying. More means many conversations.
+_PRIVATE_USES = 2
+_ADDED_TOKEN_EDGES = (512, 2048, 8192)
+
+
+@dataclass(frozen=True)
+class Policy:
+    eviction: Literal["value", "lru"] = "value"
+    snapshot_interval: int | None = None
+    """Also snapshot prompts at every multiple of this."""
+    snapshot_offsets: tuple[int, ...] = ()
+    """And at these positions; a negative one counts from the prompt's end."""
+
+
+@dataclass(eq=False, slots=True)
+class Visit:
+    """One request, as the policy sees it."""
+
+    hashes: Hashes
+    seen_length: int
+    stored_length: int
+    """The deepest snapshot that its prompt ever had."""
+    turns: int = 0
+    added: int = 0
+    """New tokens in its prompt, as a class."""
+    shared_length: int = 0
+    """A prefix that many conversations pay for together."""
+    points: dict[int, Point] = field(default_factory=dict)
+    """By position. They are evicted last until the visit ends."""
+    siblings: list[Point] = field(default_factory=list)
+
+
+def _promotes(point: Point, role: Role) -> bool:
+    return point.role in SPECULATIVE and role in (Role.SHARED, Role.CONFIGURED)
+
+
+class Demand:
+    def __init__(self, spec: CacheSpec, policy: Policy) -> None:
+        self.rates = ReuseRates()
+        self._spec, self._policy = spec, policy
+        self._history = History(self._forget)
+
+    def fit_to(self, cache_bytes: int) -> None:
+        """Remember many times what the cache holds, to see the reuse that it just misses."""
+        block_bytes = GRID_TOKENS * max(self._spec.kv_bytes_per_token, 1)
+        snapshot_bytes = self._spec.state_bytes + 4 * block_bytes
+        self._history.max_blocks = min(max(32 * cache_bytes // block_bytes, 1 << 12), 1 << 19)
+        self._history.max_points = min(max(256 * cache_bytes // snapshot_bytes, 1 << 12), 1 << 17)
+
+    def begin(self, prompt: Ints, salt: str, hints: Sequence[int], known_length: int) -> Visit:
+        """Learn from a new prompt, and choose its points. A tree has `known_length` of it."""
+        self.rates.tick()
+        hashes, end = self._history.hashes(prompt, salt), len(prompt) - 1
+        seen, found = self._history.recall(hashes[:-1])
+        self._history.record(hashes)
+        seen = max(seen, known_length)
+        stored = max((point.position for point in found if point.was_stored), default=0)
+        visit = Visit(hashes, seen, stored, added=bisect_left(_ADDED_TOKEN_EDGES, end - seen))
+        for point in found:
+            if point.role is Role.SHARED:
+                self._hold(visit, point)
+                if point.uses > _PRIVATE_USES:
+                    visit.shared_length = point.position
+        continues = bool(found) and self._resume(visit, found[-1])
+        if seen >= (found[-1].position if found else 0) + MIN_GAIN_TOKENS:
+            # Leaving the last reply midway is no sign that anyone else will.
+            self.mark(visit, seen, Role.INNER if continues else Role.SHARED)
+        hints = sorted({hint for hint in hints if MIN_GAIN_TOKENS <= hint <= end})
+        self._mark_hints(visit, hints)
+        if end > 0 and hints[-1:] != [end]:
+            self.mark(visit, end, Role.REPEAT if hints else Role.PROMPT)
+        for position in self._configured(len(prompt)):
+            self.mark(visit, position, Role.CONFIGURED)
+        return visit
+
+    def mark(self, visit: Visit, position: int, role: Role) -> Point:
+        """The point at `position`, made if it is new, and held by `visit`."""
+        point = self._history.point_at(visit.hashes, position)
+        if point is None:
+            point = Point(int(visit.hashes[position]), position, self.rates.add_row())
+        elif point.uses > _PRIVATE_USES or not (role in TURN_ENDS or _promotes(point, role)):
+            return self._hold(visit, point)
+        point.turns = visit.turns
+        if role in TURN_ENDS:
+            point.siblings = visit.siblings
+            visit.siblings.append(point)
+        self._wait(visit, point, role)
+        return self._hold(visit, point)
+
+    def mark_end(self, visit: Visit, tokens: Ints, salt: str, role: Role) -> Point:
+        """The point after `tokens`, which may run past the prompt."""
+        if len(tokens) >= len(visit.hashes):
+            visit.hashes = self._history.hashes(tokens, salt)
+            self._history.record(visit.hashes)
+        return self.mark(visit, len(tokens), role)
+
+    @contextmanager
+    def passing(self, tokens: Ints, salt: str, role: Role) -> Iterator[Point]:
+        """The point after `tokens`, for a snapshot that no open request brings."""
+        visit = Visit(self._history.hashes(tokens, salt), 0, 0)
+        self._history.record(visit.hashes)
+        yield self.mark(visit, len(tokens), role)
+        self.end(visit)
+
+    def end(self, visit: Visit) -> None:
+        for point in visit.points.values():
+            point.visits -= 1
+            self.rates.held[point.row] = point.visits > 0
+            # The next turn cannot come before the reply is out.
+            if point.siblings is visit.siblings:
+                self.rates.restart_wait(point.row)
+        visit.points = {}
+        self._history.trim(self._history.max_points)
+
+    def clear(self) -> None:
+        self._history.clear()
+
+    def _resume(self, visit: Visit, point: Point) -> bool:
+        """Credit the best place to resume. Returns whether it ended a conversation's last turn."""
+        self.rates.end_wait(point.row, reused=True)
+        point.uses += 1
+        continues = point.role in TURN_ENDS
+        if point.uses <= _PRIVATE_USES and point.role is not Role.OPENING:
+            visit.turns = point.turns + 1
+        if continues:
+            siblings = point.siblings
+            for other in siblings:
+                if other.siblings is siblings and other.role in TURN_ENDS and other is not point:
+                    other.role = Role.SUPERSEDED
+                    self.rates.start_wait(other.row, Role.SUPERSEDED, 0, None)
+        moved_on = continues and point.uses <= _PRIVATE_USES
+        self._wait(visit, point, Role.SUPERSEDED if moved_on else Role.SHARED)
+        self._hold(visit, point)
+        return continues
+
+    def _mark_hints(self, visit: Visit, hints: list[int]) -> None:
+        if not hints:
+            return
+        self.mark(visit, hints[-1], Role.TURN)
+        if hints[0] > visit.seen_length:
+            self.mark(visit, hints[0], Role.OPENING)
+        for hint in hints[1:-1][-_MAX_INNER_POINTS:]:
+            if hint > visit.seen_length:
+                self.mark(visit, hint, Role.INNER)
+
+    def _configured(self, length: int) -> list[int]:
+        interval = self._policy.snapshot_interval or length
+        fixed = (at if at > 0 else length + at for at in self._policy.snapshot_offsets)
+        return [at for at in (*range(interval, length, interval), *fixed) if 0 < at < length]
+
+    def _wait(self, visit: Visit, point: Point, role: Role) -> None:
+        point.role, variant = role, 0
+        if role is Role.SHARED:
+            variant = min(point.uses.bit_length(), 5)
+        elif role in TURN_ENDS:
+            variant = min(visit.turns.bit_length(), 3) * VARIANTS // 4 + visit.added
+        elif role is Role.SUPERSEDED:
+            variant = point.uses
+        # A widely shared prefix stays anyway: this point neither saves it nor pays for it.
+        tokens = point.position - (visit.shared_length < point.position) * visit.shared_length
+        num_bytes = self._spec.state_bytes + tokens * self._spec.kv_bytes_per_token
+        self.rates.start_wait(point.row, role, variant, tokens / max(num_bytes, 1))
+
+    def _hold(self, visit: Visit, point: Point) -> Point:
+        if point.position not in visit.points:
+            visit.points[point.position] = point
+            point.visits += 1
+            self.rates.held[point.row] = True
+            self._history.keep(point, visit.hashes)
+        return point
+
+    def _forget(self, point: Point) -> None:
+        self.rates.remove_row(point.row)
+        point.row, point.siblings = -1, []

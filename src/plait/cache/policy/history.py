@@ -1,0 +1,87 @@
+"""A bounded memory of the prefixes that were seen, as hashes. It keeps no tokens."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait.cache.policy.point import Point
+from plait.cache.spec import Ints
+
+Hashes = NDArray[np.int64]
+
+GRID_TOKENS = 64
+
+
+class History:
+    """Knows prefixes to the nearest grid line below, and points exactly."""
+
+    def __init__(self, forget: Callable[[Point], None]) -> None:
+        self.max_blocks = self.max_points = 0
+        self._forget = forget
+        self._weights: Hashes = np.zeros(0, np.int64)
+        # The hash at a grid line gives one bit for each offset after it that has had a point.
+        # When the recent generation is full, it replaces the older one.
+        self._recent: dict[int, int] = {}
+        self._older: dict[int, int] = {}
+        self._points: OrderedDict[int, Point] = OrderedDict()
+
+    def hashes(self, tokens: Ints, salt: str) -> Hashes:
+        """Entry i stands for the first i tokens. A collision can only misjudge a snapshot."""
+        if len(tokens) > len(self._weights):
+            rng = np.random.default_rng(0)
+            self._weights = rng.integers(2**63, size=2 * len(tokens), dtype=np.int64) | 1
+        terms = np.empty(len(tokens) + 1, np.int64)
+        digest = hashlib.blake2b(salt.encode(), digest_size=8).digest()
+        terms[0] = int.from_bytes(digest, signed=True)
+        np.multiply(tokens + 1, self._weights[: len(tokens)], out=terms[1:])
+        return terms.cumsum(out=terms)
+
+    def recall(self, hashes: Hashes) -> tuple[int, list[Point]]:
+        """How many of these tokens were seen before, and the points among them, in order."""
+        seen, points = 0, []
+        for block, key in enumerate(hashes[::GRID_TOKENS].tolist()):
+            offsets = self._recent.get(key, self._older.get(key))
+            if offsets is None:
+                break
+            seen = start = block * GRID_TOKENS
+            while offsets:
+                position = start + (offsets & -offsets).bit_length() - 1
+                offsets &= offsets - 1
+                if position < len(hashes) and (point := self._points.get(int(hashes[position]))):
+                    points.append(point)
+                    seen = position
+        return seen, points
+
+    def record(self, hashes: Hashes) -> None:
+        if len(self._recent) > self.max_blocks:
+            self._recent, self._older = {}, self._recent
+        recent, older = self._recent, self._older
+        keys = hashes[::GRID_TOKENS].tolist()
+        recent.update({key: older.get(key, 0) for key in keys if key not in recent})
+
+    def point_at(self, hashes: Hashes, position: int) -> Point | None:
+        return self._points.get(int(hashes[position]))
+
+    def keep(self, point: Point, hashes: Hashes) -> None:
+        """Add `point`, or make it the last to be forgotten."""
+        offset = point.position % GRID_TOKENS
+        key = int(hashes[point.position - offset])
+        self._recent[key] = self._recent.get(key, self._older.get(key, 0)) | 1 << offset
+        self._points[point.key] = point
+        self._points.move_to_end(point.key)
+
+    def trim(self, limit: int) -> None:
+        """Forget the oldest points above `limit`, sparing those that are in use."""
+        for _ in range(len(self._points) - limit):
+            key, point = self._points.popitem(last=False)
+            if point.visits or point.copies:
+                self._points[key] = point
+            else:
+                self._forget(point)
+
+    def clear(self) -> None:
+        self._recent, self._older = {}, {}
+        self.trim(0)

@@ -1,0 +1,145 @@
+"""The three tiers together: their budgets, their use, and the disk's life across runs."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+
+from plait.cache.memory import Memory
+from plait.cache.ops import Op, Record, ResizeHost, TierName
+from plait.cache.policy.demand import Demand, Policy
+from plait.cache.policy.point import Role
+from plait.cache.policy.ranking import LruRanking, Ranking, ValueRanking
+from plait.cache.spec import CacheSpec, Ints
+from plait.cache.tier import LowerTier, Tier
+from plait.cache.traffic import Traffic
+from plait.cache.tree import Match
+from plait.errors import ConfigError
+from plait.sizes import format_size
+
+
+def too_small(budget_bytes: int, needed_bytes: int) -> ConfigError:
+    return ConfigError(
+        f"{format_size(budget_bytes)} ({budget_bytes} bytes) is too small: the device tier needs "
+        f"{format_size(needed_bytes)} ({needed_bytes} bytes) for the requests that it must serve."
+    )
+
+
+class Tiers:
+    """Each tier has a tree of its own, and a lower one keeps its copy of what is above it."""
+
+    def __init__(
+        self,
+        spec: CacheSpec,
+        budgets: tuple[int, int, int | None],
+        chunk_bytes: int,
+        demand: Demand,
+        policy: Policy,
+    ) -> None:
+        """`budgets` are the device's, the host's and the disk's, which None leaves out."""
+
+        def ranking() -> Ranking:
+            return LruRanking() if policy.eviction == "lru" else ValueRanking(demand.rates)
+
+        self._demand, self._ranking = demand, ranking
+        self.ops: list[Op] = []
+        self.memory = Memory(spec, budgets[0], chunk_bytes, self.ops)
+        self.device = Tier("device", spec, *self.memory.pools, ranking())
+        self.lower = {"host": LowerTier("host", spec, budgets[1], ranking(), self.ops)}
+        if budgets[2] is not None:
+            self.lower["disk"] = LowerTier("disk", spec, budgets[2], ranking(), self.ops)
+        self.all = [self.device, *self.lower.values()]
+        self.traffic = Traffic(
+            spec, self.memory, self.device, list(self.lower.values()), demand, self.ops
+        )
+        if budgets[1]:
+            self.ops.append(ResizeHost(budgets[1]))
+        self._fit_history()
+
+    def best_below(self, tokens: Ints, salt: str, least: int) -> tuple[LowerTier | None, Match]:
+        """The lower tier with the longest hit of `least` or more; of equals, the faster."""
+        best: tuple[LowerTier | None, Match] = None, Match()
+        for tier in self.lower.values():
+            match = tier.tree.match(tokens, salt)
+            if match.length >= least:
+                best, least = (tier, match), match.length + 1
+        return best
+
+    def resize(self, name: TierName, budget_bytes: int) -> None:
+        if name == "device":
+            memory = self.memory
+            needed_bytes = memory.bytes_for(memory.pages.num_active, memory.states.num_active)
+            if needed_bytes > budget_bytes:
+                raise too_small(budget_bytes, needed_bytes)
+            self.device.evict_until(
+                lambda: memory.bytes_for(*(pool.num_used for pool in memory.pools)) <= budget_bytes
+            )
+            memory.resize(budget_bytes)
+        elif name not in self.lower:
+            raise ConfigError("There is no disk tier to resize: start with --disk-cache DIR.")
+        else:
+            assert not self.traffic.trips, "transfers hold memory that cannot be evicted"
+            tier = self.lower[name]
+            tier.budget_bytes = budget_bytes
+            tier.evict_until(lambda: tier.used_bytes <= budget_bytes)
+            if name == "host":
+                self.ops.append(ResizeHost(budget_bytes))
+        self._fit_history()
+
+    def restore(self, records: Iterable[Record]) -> None:
+        disk = self.lower["disk"]
+        # Shortest first, so that each node gets its last page from the record that ends there.
+        for record in sorted(records, key=lambda one: len(one.tokens)):
+            with self._demand.passing(record.tokens, record.salt, Role.REPLY) as point:
+                disk.add(point, record)
+        disk.evict_until(lambda: disk.used_bytes <= disk.budget_bytes)
+
+    def flush(self) -> None:
+        if "disk" in self.lower:
+            merged = self._ranking()
+            for tier in (self.lower["host"], self.device):
+                for point in reversed(list(tier.ranking.best_first())):
+                    merged.touch(point)
+            self.traffic.flush(self.lower["disk"], merged.best_first())
+
+    def usage(self, active_bytes: int) -> dict[str, dict[str, int]]:
+        def row(budget: int, active: int, kv: int, state: int, snapshots: int) -> dict[str, int]:
+            return {
+                "budget_bytes": budget,
+                "active_bytes": active,
+                "cached_bytes": kv + state - active,
+                "kv_bytes": kv,
+                "state_bytes": state,
+                "snapshots": snapshots,
+            }
+
+        kv_bytes, state_bytes = (pool.num_used * pool.slot_bytes for pool in self.memory.pools)
+        device = self.memory.budget_bytes, active_bytes, kv_bytes, state_bytes
+        usage = {"device": row(*device, len(self.device.nodes))}
+        usage |= dict.fromkeys(("host", "disk"), row(0, 0, 0, 0, 0))
+        for name, tier in self.lower.items():
+            used = tier.pages.num_bytes, tier.states.num_bytes
+            usage[name] = row(tier.budget_bytes, 0, *used, len(tier.nodes))
+        return usage
+
+    def check(self, leased: tuple[list[Ints], list[Ints]]) -> None:
+        for tier in self.all:
+            tier.check()
+            nodes = list(tier.tree.nodes())
+            pages = [node.pages for node in nodes]
+            held = pages, [node.snapshot for node in nodes if node.snapshot is not None]
+            trips = [trip.held for trip in self.traffic.trips.values() if trip.holder is tier]
+            for kind, own in enumerate(held):
+                moving = [ids[kind] for ids in trips]
+                if isinstance(tier, LowerTier):
+                    counts = Counter(np.concatenate([np.zeros(0, int), *own, *moving]).tolist())
+                    assert counts == (tier.pages, tier.states)[kind].holders
+                    assert tier.used_bytes <= tier.budget_bytes
+                else:
+                    self.memory.pools[kind].check(own, leased[kind] + moving)
+        capacities = (pool.capacity for pool in self.memory.pools)
+        assert self.memory.bytes_for(*capacities) <= self.memory.budget_bytes
+
+    def _fit_history(self) -> None:
+        budgets = (tier.budget_bytes for tier in self.lower.values())
+        self._demand.fit_to(max(self.memory.budget_bytes, *budgets))

@@ -1,0 +1,183 @@
+"""Snapshots on their way between tiers, each with the KV that it needs."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from plait.cache.memory import Memory
+from plait.cache.ops import Op, Record, Transfer, Transferred
+from plait.cache.policy.demand import Demand
+from plait.cache.policy.point import SPECULATIVE, Point, Role
+from plait.cache.spec import CacheSpec, Ints
+from plait.cache.tier import LowerTier, Tier
+
+Ids = tuple[Ints, Ints]
+"""Pages, then a state or none."""
+
+# A write holds its source. Past these amounts the rest queue unheld, so that a slow tier can
+# lose snapshots but cannot take the device's memory.
+_MAX_WRITING_BYTES = {"host": 4 << 30, "disk": 512 << 20}
+# Unlikely to be used after a restart, so they wear the disk only at shutdown.
+_NOT_FOR_DISK = SPECULATIVE | {Role.REPEAT}
+
+
+@dataclass(eq=False, slots=True)
+class Trip:
+    """A transfer that has not reported back."""
+
+    tier: LowerTier
+    """The lower of its two tiers."""
+    holder: Tier
+    """The upper one, where it holds `held`."""
+    held: Ids
+    tokens: Ints
+    salt: str
+    writing_bytes: int | None
+    """None for a load."""
+    done: bool = False
+
+
+class Traffic:
+    """Writes each snapshot down as soon as it exists, so that evicting it later takes no copy.
+
+    A lower tier lists a snapshot from the moment its write is issued: a read of it queues behind
+    that write, and fails if the write did.
+    """
+
+    def __init__(
+        self,
+        spec: CacheSpec,
+        memory: Memory,
+        device: Tier,
+        lower: list[LowerTier],
+        demand: Demand,
+        ops: list[Op],
+    ) -> None:
+        self._spec, self._memory, self._device, self._lower = spec, memory, device, lower
+        self._demand, self._ops, self._ids = demand, ops, itertools.count()
+        self.trips: dict[int, Trip] = {}
+        self._queues: dict[LowerTier, dict[Point, None]] = {tier: {} for tier in lower}
+        self._writing_bytes = dict.fromkeys(lower, 0)
+        self._flushed: set[Point] | None = None
+
+    def offer(self, point: Point) -> None:
+        for tier in self._lower:
+            if tier.budget_bytes and not (tier.name == "disk" and point.role in _NOT_FOR_DISK):
+                self._queues[tier][point] = None
+        self._start_writes()
+
+    def flush(self, tier: LowerTier, best_first: Iterable[Point]) -> None:
+        self._flushed = set()
+        self._queues[tier] = dict.fromkeys(reversed(list(best_first)))
+        self._start_writes()
+
+    def load_of(self, tokens: Ints, salt: str) -> Trip | None:
+        loads = (t for t in self.trips.values() if t.writing_bytes is None and t.salt == salt)
+        return next((trip for trip in loads if np.array_equal(trip.tokens, tokens)), None)
+
+    def load(
+        self, tier: LowerTier, tokens: Ints, salt: str, shared: Ints, keys: Ids, new: Ids
+    ) -> Trip:
+        """Copy `keys` into `new`. Takes over the caller's hold on those and on `shared`."""
+        pages, states = (
+            np.stack([own[: len(ids)], pool.slot_of[ids]])
+            for own, ids, pool in zip(keys, new, self._memory.pools, strict=True)
+        )
+        held = np.concatenate([shared, new[0]]), new[1]
+        transfer = Transfer(next(self._ids), tier.name, "device", pages, states)
+        return self._send(transfer, Trip(tier, self._device, held, tokens.copy(), salt, None))
+
+    def finish(self, report: Transferred) -> None:
+        trip = self.trips.pop(report.id)
+        trip.done = True
+        self._writing_bytes[trip.tier] -= trip.writing_bytes or 0
+        if report.failed_keys:
+            trip.tier.drop_damaged(trip.tokens, trip.salt, report.failed_keys)
+        elif trip.writing_bytes is None:
+            with self._demand.passing(trip.tokens, trip.salt, Role.INNER) as point:
+                self._device.publish(point, trip.tokens, trip.salt, *trip.held)
+                self.offer(point)
+        if isinstance(trip.holder, LowerTier):
+            trip.holder.pages.drop(trip.held[0])
+            trip.holder.states.drop(trip.held[1])
+        else:
+            self._memory.pages.unlease(trip.held[0])
+            self._memory.states.unlease(trip.held[1])
+        self._start_writes()
+
+    def _send(self, transfer: Transfer, trip: Trip) -> Trip:
+        self._ops.append(transfer)
+        self.trips[transfer.id] = trip
+        self._writing_bytes[trip.tier] += trip.writing_bytes or 0
+        return trip
+
+    def _start_writes(self) -> None:
+        for level, tier in enumerate(self._lower):
+            queue = self._queues[tier]
+            # Newest first: what has waited longest is the likeliest to be superseded by now.
+            while queue and self._writing_bytes[tier] < _MAX_WRITING_BYTES[tier.name]:
+                point, _ = queue.popitem()
+                above = [*self._lower[:level], self._device]
+                source = next((one for one in above if point in one.nodes), None)
+                if point not in tier.nodes and source is not None:
+                    self._write(point, source, tier)
+                tier.touch(point)
+                if self._flushed is not None:
+                    self._flushed.add(point)
+            if len(queue) > 2 * sum(len(one.nodes) for one in (self._device, *self._lower)):
+                self._queues[tier] = {point: None for point in queue if point.copies}
+
+    def _write(self, point: Point, source: Tier, target: LowerTier) -> None:
+        node = source.nodes[point]
+        assert node.snapshot is not None
+        tokens, salt = node.prefix(), node.salt
+        there = target.tree.match(tokens, salt)
+        shared = target.tree.pages_of(there.known_node, there.known_length)
+        if there.known_length < len(tokens):
+            shared = shared[: there.known_length // self._spec.page_size]
+        pages = source.tree.pages_of(node, len(tokens))[len(shared) :]
+        keys = target.new_keys(len(pages) + 1)
+        record = Record(int(keys[0]), salt, tokens, np.concatenate([shared, keys[1:]]))
+        new_bytes = len(pages) * target.page_bytes + target.snapshot_bytes(record)
+        if len(shared) * target.page_bytes + new_bytes > target.budget_bytes:
+            return
+        target.pages.hold(shared)
+        if self._make_room(target, point, new_bytes):
+            target.add(point, record)
+            held = pages, node.snapshot[: bool(self._spec.state_bytes)]
+            places = self._hold(source, held)
+            transfer = Transfer(
+                next(self._ids),
+                source.name,
+                target.name,
+                np.stack([places[0], keys[1:]]),
+                np.stack([places[1], keys[: len(held[1])]]),
+                record if target.name == "disk" else None,
+            )
+            self._send(transfer, Trip(target, source, held, tokens, salt, new_bytes))
+        target.pages.drop(shared)
+
+    def _make_room(self, tier: LowerTier, point: Point, new_bytes: int) -> bool:
+        optional = self._flushed is not None or point.role in SPECULATIVE
+        while tier.used_bytes + new_bytes > tier.budget_bytes:
+            if not tier.nodes:
+                return False
+            victim = tier.ranking.victim()
+            # A flush goes best first, so it must not evict what it has already passed.
+            if victim in (self._flushed or ()) or (optional and not tier.ranking.prefers(point)):
+                return False
+            tier.remove(victim)
+        return True
+
+    def _hold(self, source: Tier, ids: Ids) -> Ids:
+        """Keep a write's source from being freed. Returns its places."""
+        if isinstance(source, LowerTier):
+            source.pages.hold(ids[0])
+            source.states.hold(ids[1])
+            return ids
+        pages, states = self._memory.pools
+        pages.lease(ids[0])
+        states.lease(ids[1])
+        return pages.slot_of[ids[0]], states.slot_of[ids[1]]

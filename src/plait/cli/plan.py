@@ -1,0 +1,68 @@
+"""`plait plan`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+
+from plait.cli.flags import add_options, options_from, positives, size
+from plait.errors import ConfigError
+from plait.sizes import format_size
+
+# What `serve` measures for its steps, graphs and the driver comes to less than this.
+_RESERVE_BYTES = 6 << 30
+_H100_BYTES = 79 << 30
+
+
+def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser("plan", help="sizes and choices, from config.json alone")
+    add_options(parser, serving=True)
+    parser.add_argument(
+        "--lengths", type=positives, metavar="N,...", help="request lengths to count the room for"
+    )
+    parser.add_argument(
+        "--gpu-memory",
+        type=size,
+        default=_H100_BYTES,
+        metavar="SIZE",
+        help="the GPU to size for, without --cache-memory (default: 79GiB, an H100)",
+    )
+    parser.add_argument("--json", action="store_true", help="one JSON object on stdout")
+    parser.set_defaults(run=_plan)
+
+
+def _plan(args: argparse.Namespace) -> None:
+    options = options_from(args)
+    from plait.cache import CacheManager
+    from plait.config import settings
+    from plait.config.checkpoint import Checkpoint
+    from plait.config.sizing import sizing, sizing_lines
+    from plait.runtime.design import design_engine
+
+    design = design_engine(Checkpoint.open(args.model), options, sizing_only=True)
+    device, reasons, weight_bytes = (
+        design.precision.device,
+        design.reasons,
+        design.decoder.weight_bytes,
+    )
+    budget_bytes = settings.resolve_budget(
+        options, device, options.cache_memory or settings.usable_ram_bytes(), reasons
+    )
+    if device == "cuda" and not options.cache_memory:
+        budget_bytes = max(0, args.gpu_memory - weight_bytes - _RESERVE_BYTES)
+        why = f"a GPU of {format_size(args.gpu_memory)}, less weights and about 6 GiB for steps"
+        why += "" if budget_bytes else ": the weights do not fit; see --gpu-memory"
+        reasons.choose("cache_memory", None, budget_bytes, why)
+    settings.resolve_lower_budgets(options, sys.maxsize, sys.maxsize, reasons)
+    unit = settings.usual_granularity_bytes(device)
+    try:
+        cache = settings.make_cache(options, design.spec, budget_bytes, unit)
+    except ConfigError:
+        if options.cache_memory:
+            raise
+        cache = CacheManager(design.spec, 0, unit)
+    found = sizing(cache, design.settings.limits, weight_bytes, reasons, args.lengths)
+    print(*sizing_lines(found), sep="\n", file=sys.stderr if args.json else sys.stdout)
+    if args.json:
+        print(json.dumps({"model": args.model} | found))

@@ -1,0 +1,62 @@
+"""The account of an engine's memory that `plait plan` prints, and `plait serve` at its start."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from plait.cache.manager import CacheManager
+from plait.config.settings import Reasons
+from plait.scheduler.capacity import Capacity
+from plait.scheduler.scheduler import Limits
+from plait.sizes import format_size
+
+Sizing = dict[str, Any]
+
+DEFAULT_LENGTHS = (1024, 8192, 32768, 131072)
+
+
+def sizing(
+    cache: CacheManager,
+    limits: Limits,
+    weight_bytes: int,
+    reasons: Reasons,
+    lengths: Sequence[int] | None = None,
+) -> Sizing:
+    spec = cache.spec
+    sizes = {
+        "weight_bytes": weight_bytes,
+        "kv_bytes_per_token": spec.kv_bytes_per_token,
+        "state_bytes": spec.state_bytes,
+        "cache_bytes": cache.memory.budget_bytes,
+    }
+    usual = sorted({min(length, limits.max_seq_len) for length in DEFAULT_LENGTHS})
+    return sizes | {
+        "max_request_tokens": Capacity.of(cache, limits.max_seq_len).max_cached_len,
+        "fits": [
+            {"tokens": n, "requests": cache.max_sequences(n) if n <= limits.max_seq_len else 0}
+            for n in lengths or usual
+        ],
+        "choices": {
+            name: {"value": v, "reason": why} for name, (v, why) in reasons.choices.items()
+        },
+        "ranks": [{"rank": 0} | sizes],
+    }
+
+
+def sizing_lines(found: Sizing) -> list[str]:
+    lines = []
+    for name, choice in found["choices"].items():
+        sized = name in ("cache_memory", "host_cache", "disk_cache_size")
+        value = format_size(choice["value"]) if sized else choice["value"]
+        lines.append(f"{name}: {value} ({choice['reason']})")
+    state = format_size(found["state_bytes"])
+    if found["state_bytes"] and found["kv_bytes_per_token"]:
+        state += f", as much as {found['state_bytes'] // found['kv_bytes_per_token']} tokens of KV"
+    fits = ", ".join(f"{row['requests']} of {row['tokens']} tokens" for row in found["fits"])
+    return [
+        *lines,
+        f"weights: {format_size(found['weight_bytes'])}",
+        f"KV of one token: {format_size(found['kv_bytes_per_token'])}",
+        f"one state: {state}",
+        f"requests that fit at once: {fits}",
+        f"longest request: {found['max_request_tokens']} tokens",
+    ]

@@ -1,0 +1,37 @@
+"""Everything about an engine that follows from config.json and the options. Takes no memory."""
+
+from dataclasses import dataclass
+
+import torch
+
+from plait.cache.spec import CacheSpec
+from plait.config.checkpoint import Checkpoint
+from plait.config.options import Options
+from plait.config.settings import Precision, Reasons, Settings, resolve_precision, resolve_settings
+from plait.models.decoder import Decoder, Dtypes
+from plait.models.registry import build_decoder
+
+
+@dataclass(frozen=True)
+class Design:
+    precision: Precision
+    settings: Settings
+    decoder: Decoder
+    spec: CacheSpec
+    reasons: Reasons
+
+
+def design_engine(checkpoint: Checkpoint, options: Options, *, sizing_only: bool = False) -> Design:
+    """With `sizing_only` nothing will run, so a GPU is assumed unless a CPU is asked for."""
+    reasons, has_gpu = Reasons(), sizing_only or torch.cuda.is_available()
+    precision = resolve_precision(options, checkpoint, has_gpu, reasons)
+    if sizing_only and options.device == "auto":
+        reasons.choose("device", None, precision.device, "sizing assumes a GPU")
+    dtypes = Dtypes(getattr(torch, precision.dtype), precision.state_dtype)
+    decoder = build_decoder(checkpoint, dtypes)
+    arrays = decoder.cache_arrays()
+    kv_bytes_per_token = CacheSpec(arrays).kv_bytes_per_token
+    settings = resolve_settings(
+        options, precision.device, decoder.rope.max_positions, kv_bytes_per_token, reasons
+    )
+    return Design(precision, settings, decoder, CacheSpec(arrays, settings.page_size), reasons)

@@ -1,0 +1,33 @@
+"""Names everything that cached bytes depend on, so that another model's are never read."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from xxhash import xxh3_128
+
+from plait.cache.spec import CacheSpec
+from plait.config.checkpoint import Checkpoint
+from plait.config.settings import Precision
+
+_READ_BYTES = 16 << 20
+
+
+def fingerprint(checkpoint: Checkpoint, spec: CacheSpec, precision: Precision, dummy: bool) -> str:
+    """Reads every byte of the weights: a fine-tune may change only a few."""
+    if dummy:
+        weights = ["random", precision.device]
+    else:
+        with ThreadPoolExecutor(8) as pool:
+            weights = list(pool.map(_hash_file, checkpoint.weight_files()))
+    layout = [(array.name, int(array.kind), array.shape, array.dtype) for array in spec.arrays]
+    facts = weights, checkpoint.config, precision.dtype, layout, spec.page_size
+    return xxh3_128(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def _hash_file(path: Path) -> str:
+    digest = xxh3_128()
+    with path.open("rb") as file:
+        while part := file.read(_READ_BYTES):
+            digest.update(part)
+    return digest.hexdigest()

@@ -1,0 +1,114 @@
+"""The host tier's memory: equal blocks, so that any mix of pages and states fills it."""
+
+import mmap
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plait.cache.spec import CacheSpec, Ints, Kind
+
+_SLAB_BYTES = 256 << 20
+
+
+class Slab:
+    """Pinned through the driver, because torch rounds pinned sizes up and never returns them."""
+
+    def __init__(self, num_bytes: int, pinned: bool) -> None:
+        self.bytes = torch.frombuffer(
+            mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE), dtype=torch.uint8
+        )
+        self._pinned = pinned
+        if pinned:
+            status = torch.cuda.cudart().cudaHostRegister(self.bytes.data_ptr(), num_bytes, 0)
+            torch.cuda.check_error(int(status))
+
+    def close(self) -> None:
+        if self._pinned:
+            self._pinned = False
+            torch.cuda.cudart().cudaHostUnregister(self.bytes.data_ptr())
+
+
+class HostStore:
+    """Belongs to one thread. Others may call `read` at any time."""
+
+    def __init__(self, spec: CacheSpec, pinned: bool) -> None:
+        self._spec, self._pinned = spec, pinned
+        self._slab_blocks = max(1, _SLAB_BYTES // spec.block_bytes)
+        self._slabs: list[Slab] = []
+        self._free = np.zeros(0, np.bool_)
+        self._blocks: dict[int, Ints] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def num_bytes(self) -> int:
+        return len(self._free) * self._spec.block_bytes
+
+    def allocate(self, kind: Kind, keys: Ints) -> None:
+        """Lowest blocks first, which keeps long runs that copy in one piece."""
+        each = self._spec.blocks_for(kind)
+        blocks = np.flatnonzero(self._free)[: len(keys) * each].reshape(len(keys), each)
+        self._free[blocks] = False
+        self._blocks |= {key: own.copy() for key, own in zip(keys.tolist(), blocks, strict=True)}
+
+    def discard(self, keys: list[int]) -> None:
+        for key in keys:
+            if key in self._blocks:
+                self._free[self._blocks.pop(key)] = True
+
+    def runs(self, kind: Kind, keys: Ints, slots: Ints) -> Iterator[tuple[int, Tensor]]:
+        """The longest runs that are dense on both sides: offset in the pool, and host bytes."""
+        size, slot_bytes = self._spec.block_bytes, self._spec.slot_bytes(kind)
+        blocks = np.concatenate([self._blocks[key] for key in keys.tolist()])
+        within = np.arange(0, slot_bytes, size)
+        offsets = (slots.astype(np.int64)[:, None] * slot_bytes + within).ravel()
+        ends = offsets + np.tile(np.minimum(size, slot_bytes - within), len(keys))
+        joined = (np.diff(blocks) == 1) & (np.diff(offsets) == size)
+        firsts = np.flatnonzero(np.append(True, ~joined | (blocks[1:] % self._slab_blocks == 0)))
+        lengths = ends[np.append(firsts[1:], len(blocks)) - 1] - offsets[firsts]
+        for block, offset, length in np.stack(
+            [blocks[firsts], offsets[firsts], lengths], 1
+        ).tolist():
+            yield offset, self._view(block, length)
+
+    def read(self, kind: Kind, key: int, into: Tensor) -> None:
+        with self._lock:
+            for offset, own in self.runs(kind, np.array([key]), np.zeros(1, np.int64)):
+                into[offset : offset + len(own)] = own
+
+    def resize(self, budget_bytes: int) -> None:
+        """What is stored must fit. The last slab is only as large as the budget leaves room for."""
+        total, per_slab = budget_bytes // self._spec.block_bytes, self._slab_blocks
+        kept = min(total, len(self._free))
+        with self._lock:
+            self._vacate_above(kept)
+            slabs = self._slabs[: kept // per_slab]
+            for first in range(len(slabs) * per_slab, total, per_slab):
+                num_bytes = min(per_slab, total - first) * self._spec.block_bytes
+                slabs.append(Slab(num_bytes, self._pinned))
+                if first < kept:
+                    old = self._view(first, (kept - first) * self._spec.block_bytes)
+                    slabs[-1].bytes[: len(old)] = old
+            for slab in self._slabs[kept // per_slab :]:
+                slab.close()
+            self._slabs = slabs
+            self._free = np.append(self._free[:kept], np.ones(total - kept, np.bool_))
+
+    def close(self) -> None:
+        self._blocks.clear()
+        self.resize(0)
+
+    def _vacate_above(self, limit: int) -> None:
+        holes, size = iter(np.flatnonzero(self._free[:limit]).tolist()), self._spec.block_bytes
+        for blocks in self._blocks.values():
+            for index in np.flatnonzero(blocks >= limit):
+                hole = next(holes)
+                self._view(hole, size).copy_(self._view(int(blocks[index]), size))
+                blocks[index], self._free[hole] = hole, False
+
+    def _view(self, block: int, num_bytes: int) -> Tensor:
+        slab, index = divmod(block, self._slab_blocks)
+        start = index * self._spec.block_bytes
+        return self._slabs[slab].bytes[start : start + num_bytes]

@@ -1,0 +1,225 @@
+"""Runs cache operations: those within the device at once, transfers on a thread for each tier."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import psutil
+import torch
+from torch import Tensor
+
+from plait.cache.ops import Copy, Discard, Op, Partition, ResizeHost, Transfer, Transferred
+from plait.cache.spec import Ints, Kind
+from plait.runtime.arena import Arena
+from plait.runtime.stores.disk import DiskStore
+from plait.runtime.stores.host import HostStore, Slab
+
+# Slots cannot move while a batch of them is copied, so this bounds how long a step can wait.
+_BATCH_BYTES = 256 << 20
+
+
+class _Lane:
+    """A thread that does its work in order, with a CUDA stream of its own."""
+
+    def __init__(
+        self, device: torch.device, failures: "queue.SimpleQueue[Transferred | Exception]"
+    ) -> None:
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._work: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._failures = failures
+        # Not an executor from concurrent.futures: those refuse the flush at interpreter exit.
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def put(self, work: Callable[[], object]) -> None:
+        self._work.put(work)
+
+    def marker(self) -> threading.Event:
+        """Set once everything put so far is done."""
+        reached = threading.Event()
+        self.put(reached.set)
+        return reached
+
+    def close(self) -> None:
+        self._work.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        with torch.cuda.stream(self.stream) if self.stream else contextlib.nullcontext():
+            while work := self._work.get():
+                try:
+                    work()
+                except Exception as error:
+                    self._failures.put(error)
+
+
+class Mover:
+    def __init__(self, arena: Arena, device: torch.device) -> None:
+        self._arena, self._device = arena, device
+        self.host = HostStore(arena.spec, pinned=device.type == "cuda")
+        self.disk: DiskStore | None = None
+        self._reports: queue.SimpleQueue[Transferred | Exception] = queue.SimpleQueue()
+        self._lanes: dict[str, _Lane] = {}
+        self._staging: Slab | None = None
+        self._open: dict[int, Transfer] = {}
+        """Transfers that touch the device. Their slots are kept up to date."""
+        self._slots_lock = threading.Lock()
+        self._fence: torch.cuda.Event | None = None
+        """Passed once the device has made the latest move of slots."""
+
+    def apply(self, op: Op) -> None:
+        if isinstance(op, Copy | Partition):
+            self._rearrange(op)
+        elif isinstance(op, ResizeHost):
+            self._lane("host").put(partial(self.host.resize, op.budget_bytes))
+        elif isinstance(op, Discard):
+            store = self.disk if self.disk and op.tier == "disk" else self.host
+            self._lane(op.tier).put(partial(store.discard, op.keys))
+        else:
+            op = replace(op, pages=op.pages.copy(), states=op.states.copy())
+            wait: Callable[[], object] | None
+            if "device" in (op.source, op.target):
+                self._open[op.id] = op
+                # Earlier steps may still be writing these slots, or reading their last contents.
+                fence = self._new_fence()
+                wait = fence.synchronize if fence else None
+            else:
+                wait = self._lane("host").marker().wait
+            lane = self._lane("disk" if "disk" in (op.source, op.target) else "host")
+            lane.put(partial(self._transfer, op, lane, wait))
+
+    def poll(self, wait_seconds: float) -> list[Transferred]:
+        reports: list[Transferred] = []
+        with contextlib.suppress(queue.Empty):
+            while True:
+                report = self._reports.get(timeout=0 if reports else wait_seconds)
+                if isinstance(report, Exception):
+                    raise report
+                self._open.pop(report.id, None)
+                reports.append(report)
+        return reports
+
+    def settle(self) -> None:
+        """Call with no transfer open. Raises what a resize or a discard may have raised."""
+        for lane in self._lanes.values():
+            lane.marker().wait()
+        assert not self.poll(0)
+
+    def max_budget_bytes(self, tier: str) -> int:
+        if tier == "disk":
+            return self.disk.room_bytes if self.disk else 2**63
+        return self.host.num_bytes + int(psutil.virtual_memory().available * 0.9)
+
+    def close(self) -> None:
+        while self._lanes:
+            self._lanes.popitem()[1].close()
+        self.host.close()
+        if self._staging:
+            self._staging.close()
+        if self.disk:
+            self.disk.folder.close()
+
+    def _lane(self, tier: str) -> _Lane:
+        if tier not in self._lanes:
+            self._lanes[tier] = _Lane(self._device, self._reports)
+        return self._lanes[tier]
+
+    def _new_fence(self) -> torch.cuda.Event | None:
+        if self._device.type != "cuda":
+            return None
+        fence = torch.cuda.Event(blocking=True)
+        fence.record()
+        return fence
+
+    def _rearrange(self, op: Copy | Partition) -> None:
+        if isinstance(op, Partition) or not (op.is_move and self._open):
+            self._arena.apply(op)
+            return
+        with self._slots_lock:
+            self._arena.apply(op)
+            self._fence = self._new_fence()
+            moved = dict(zip(op.sources.tolist(), op.targets.tolist(), strict=True))
+            for transfer in self._open.values():
+                slots = _places(transfer, op.kind)[int(transfer.target == "device")]
+                slots[:] = [moved.get(slot, slot) for slot in slots.tolist()]
+
+    @contextlib.contextmanager
+    def _slots_held(self, lane: _Lane) -> Iterator[None]:
+        """Slots stay put until the copies that are queued within this have ended."""
+        # Mostly waits here, outside the lock, where it holds up no step.
+        if fence := self._fence:
+            fence.synchronize()
+        with self._slots_lock:
+            if lane.stream and self._fence:
+                lane.stream.wait_event(self._fence)
+            yield
+            if lane.stream:
+                lane.stream.synchronize()
+
+    def _transfer(self, op: Transfer, lane: _Lane, wait: Callable[[], object] | None) -> None:
+        if wait:
+            wait()
+        failed: frozenset[int] = frozenset()
+        if op.target == "disk":
+            failed = self._write_disk(op, lane)
+        elif op.source == "disk":
+            failed = self._read_disk(op, lane)
+        else:
+            self._copy_host(op, lane)
+        self._reports.put(Transferred(op.id, failed))
+
+    def _copy_host(self, op: Transfer, lane: _Lane) -> None:
+        loading = op.target == "device"
+        for kind, pool in self._arena.slots.items():
+            keys, slots = _places(op, kind)[:: 1 if loading else -1]
+            if not loading:
+                self.host.allocate(kind, keys)
+            flat, step = pool.view(-1), max(1, _BATCH_BYTES // pool.shape[1])
+            for first in range(0, len(keys), step):
+                batch = slice(first, first + step)
+                with self._slots_held(lane):
+                    for offset, own in self.host.runs(kind, keys[batch], slots[batch]):
+                        there = flat[offset : offset + len(own)]
+                        target, source = (there, own) if loading else (own, there)
+                        target.copy_(source, non_blocking=True)
+
+    def _write_disk(self, op: Transfer, lane: _Lane) -> frozenset[int]:
+        """The snapshot's file comes last, so that it never names a page that is not there."""
+        assert self.disk and op.record
+        unwritten = [*op.pages[1].tolist(), op.record.key]
+        for index, key in enumerate(unwritten):
+            kind = Kind.STATE if key == op.record.key else Kind.PAGE
+            buffer, places = self._buffer(kind), _places(op, kind)[0]
+            at = index if kind is Kind.PAGE else 0
+            if len(buffer) and op.source == "host":
+                self.host.read(kind, int(places[at]), buffer)
+            elif len(buffer):
+                with self._slots_held(lane):
+                    buffer.copy_(self._arena.slots[kind][int(places[at])], non_blocking=True)
+            if not self.disk.write(kind, key, buffer.numpy(), op.record if kind else None):
+                return frozenset(unwritten[index:])
+        return frozenset()
+
+    def _read_disk(self, op: Transfer, lane: _Lane) -> frozenset[int]:
+        assert self.disk
+        for kind, pool in self._arena.slots.items():
+            buffer, (keys, slots) = self._buffer(kind), _places(op, kind)
+            for index, key in enumerate(keys.tolist()):
+                if not self.disk.read(kind, key, buffer.numpy()):
+                    return frozenset([key])
+                with self._slots_held(lane):
+                    pool[int(slots[index])].copy_(buffer, non_blocking=True)
+        return frozenset()
+
+    def _buffer(self, kind: Kind) -> Tensor:
+        spec = self._arena.spec
+        if self._staging is None:
+            self._staging = Slab(max(1, *map(spec.slot_bytes, Kind)), self._device.type == "cuda")
+        return self._staging.bytes[: spec.slot_bytes(kind)]
+
+
+def _places(transfer: Transfer, kind: Kind) -> Ints:
+    return transfer.pages if kind is Kind.PAGE else transfer.states

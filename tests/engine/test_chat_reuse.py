@@ -1,0 +1,154 @@
+"""Snapshots follow the chat template."""
+
+import shutil
+from dataclasses import astuple
+
+import pytest
+
+from plait import Reuse
+from plait.config.checkpoint import Checkpoint
+from plait.frontend.hints import resume_offsets
+from plait.frontend.tokenizer import Tokenizer
+from support.engines import assert_matches, greedy, tokens
+from support.places import POCKET, outside_file
+
+TOKENIZER = Tokenizer(POCKET)
+HEADER, USER = "<|im_start|>assistant\n", "<|im_start|>user\n"
+PROSE = "Later the old tiger found the river. "
+THINGS = "otter piano tiger river apple lemon cabin eagle".split()
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def upto_last(result, marker):
+    """The tokens of a prompt up to the end of the last `marker`."""
+    return len(TOKENIZER.encode(result.prompt[: result.prompt.rindex(marker) + len(marker)]))
+
+
+def ask(llm, messages, thinking=True, **how):
+    variables = {"enable_thinking": thinking}
+    params = greedy(24, ignore_eos=False)
+    (result,) = llm.chat(messages, params, chat_template_kwargs=variables, **how)
+    assert_matches(POCKET, [result])
+    reasoning, _, content = result.outputs[0].text.rpartition("\n</think>\n\n")
+    return result, said("assistant", content, reasoning_content=reasoning)
+
+
+@pytest.fixture
+def llm(start):
+    return start(POCKET, cache_memory="128MiB")
+
+
+def test_the_second_chat_reuses_the_system_prompt_and_raw_tokens_need_a_third(llm):
+    system = said("system", PROSE * 30)
+    chats = [[system, said("user", f"{thing} {PROSE * 85}")] for thing in THINGS]
+    results = [ask(llm, chat)[0] for chat in chats]
+    shared = upto_last(results[0], USER)
+    assert len(results[0].prompt_token_ids) > shared + 680
+    assert [result.num_cached_tokens for result in results] == [0] + [shared] * 7
+
+    raw = [llm.generate(r.prompt_token_ids, greedy(1), cache_salt="raw")[0] for r in results]
+    assert [result.num_cached_tokens for result in raw] == [0, 0] + [shared] * 6
+    assert raw[1].reuse.no_snapshot == shared
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+def test_each_turn_resumes_at_the_previous_assistant_header(llm, thinking):
+    messages, previous = [], None
+    for thing in THINGS[:5]:
+        messages.append(said("user", f"The code for {thing} is 48213. {PROSE * 3}"))
+        result, reply = ask(llm, messages, thinking)
+        assert result.num_cached_tokens == (upto_last(previous, HEADER) if previous else 0)
+        assert not result.reuse.no_snapshot and not result.reuse.evicted
+        messages.append(reply)
+        previous = result
+
+
+def test_an_edit_resumes_just_before_it_and_the_first_branch_still_hits(llm):
+    messages, results = [said("system", PROSE * 3)], []
+    for thing in THINGS[:4]:
+        messages.append(said("user", f"The code for {thing} is 48213. {PROSE * 3}"))
+        result, reply = ask(llm, messages)
+        messages.append(reply)
+        results.append(result)
+    edited, _ = ask(llm, [*messages[:3], said("user", "Count from 3 to 5.")])
+    assert edited.num_cached_tokens == upto_last(results[1], USER)
+    continued, _ = ask(llm, [*messages, said("user", "What is the code for otter?")])
+    assert continued.num_cached_tokens == upto_last(results[3], HEADER)
+
+
+def test_snapshots_take_no_extra_step(llm):
+    history = [
+        said(role, f"{thing} {PROSE}") for thing in THINGS[:4] for role in ("user", "assistant")
+    ]
+    ask(llm, [*history, said("user", "Count from 3 to 5.")])
+    (prefill,) = (plan for plan in llm.plans if len(plan.tokens))
+    assert prefill.snapshots.shape[1] == 4 + 2
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "llama"])
+def test_every_token_is_accounted_for(start, tiny, family):
+    llm = start(tiny(family))
+    results = [
+        llm.generate(prompt, greedy(2))[0] for prompt in (tokens(200), tokens(200)[:128] + [1] * 9)
+    ]
+    llm.push_down("device")
+    results += llm.generate(tokens(200) + tokens(7), greedy(2))
+    middle = dict(no_snapshot=128) if family == "qwen3_5" else dict(device=128)
+    assert [result.reuse for result in results] == [
+        Reuse(new_text=200),
+        Reuse(new_text=9, **middle),
+        Reuse(new_text=8, evicted=199),
+    ]
+    totals = sum((result.reuse for result in results), Reuse())
+    assert tuple(llm.cache_stats()["prompt_tokens"].values()) == astuple(totals)
+
+
+def test_periodic_and_fixed_snapshots(start, tiny):
+    llm = start(tiny("qwen3_5"), snapshot_interval=100, snapshot_offsets="7,-20")
+    llm.generate(tokens(270), greedy(1))
+    results = [llm.generate([*tokens(270)[:at], 1], greedy(2))[0] for at in (9, 110, 249, 251)]
+    assert [result.num_cached_tokens for result in results] == [7, 100, 200, 250]
+    assert_matches(tiny("qwen3_5"), results)
+
+
+def offsets_with(template, messages, tmp_path, **how):
+    folder = shutil.copytree(POCKET, tmp_path / "model", ignore=shutil.ignore_patterns("*.safet*"))
+    (folder / "chat_template.jinja").write_text(template)
+    tokenizer = Tokenizer(Checkpoint.open(folder).folder)
+    text = tokenizer.render_chat(messages, **how)
+    found = resume_offsets(lambda probe: tokenizer.render_chat(probe, **how), messages, text)
+    return [text[:offset] for offset in found]
+
+
+def test_the_published_qwen_template_in_a_tool_round(tmp_path):
+    template = outside_file("configs/Qwen3.5-4B.chat_template.jinja").read_text()
+    call = {"function": {"name": "add", "arguments": {"a": 1}}}
+    messages = [
+        said("user", "  first"),
+        said("assistant", "", reasoning_content="hm", tool_calls=[call]),
+        said("tool", "3"),
+    ]
+    (opening,) = offsets_with(template, messages, tmp_path, tools=[{"name": "add"}])
+    assert opening.endswith(f"</IMPORTANT><|im_end|>\n{USER}")
+
+
+def test_a_tool_round_points_at_the_header_after_the_last_user_message(tmp_path):
+    template = (POCKET / "chat_template.jinja").read_text()
+    call = {"function": {"name": "add", "arguments": {"a": 1}}}
+    messages = [said("user", "a"), said("assistant", "", tool_calls=[call]), said("tool", "3")]
+    assert offsets_with(template, messages, tmp_path) == [USER, f"{USER}a<|im_end|>\n{HEADER}"]
+
+
+def test_a_template_of_another_style_that_keeps_its_history(tmp_path):
+    template = "{% for m in messages %}{{ '[Q] ' if m.role == 'user' else '[A] ' }}"
+    template += "{{ m.content }}{% endfor %}"
+    messages = [said("user", "a"), said("assistant", "b"), said("user", "c")]
+    assert offsets_with(template, messages, tmp_path) == ["[Q] ", "[Q] a[A] b[Q] "]
+
+
+def test_a_template_that_refuses_the_probe_still_works(tmp_path):
+    template = "{{ raise_exception('one only') if messages[1:] else 'say ' + messages[0].content }}"
+    assert offsets_with(template, [said("user", "a")], tmp_path) == ["say "]
