@@ -31,7 +31,13 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     scheduler.add_argument("--steps", type=positive, default=2048, help="decode steps to time")
     scheduler.set_defaults(run=_scheduler)
 
-    for parser in (engine, scheduler):
+    reuse = kinds.add_parser("reuse", help="first tokens from each tier, and the cost of misses")
+    add_options(reuse)
+    reuse.add_argument("--prefix", type=positive, default=32768, help="tokens that hit")
+    reuse.add_argument("--requests", type=positive, default=96, help="in each run of misses")
+    reuse.set_defaults(run=_reuse)
+
+    for parser in (engine, scheduler, reuse):
         parser.add_argument("--json", action="store_true", help="one JSON object on stdout")
 
 
@@ -56,3 +62,10 @@ def _scheduler(args: argparse.Namespace) -> None:
     from plait.bench.scheduler import measure
 
     _print(measure(args.batch_size, args.context, args.steps), args)
+
+
+def _reuse(args: argparse.Namespace) -> None:
+    options = options_from(args)
+    from plait.bench.reuse import measure
+
+    _print(measure(args.model, options, args.prefix, args.requests), args)

@@ -82,9 +82,9 @@ class Engine:
         }
 
     def clear_cache(self) -> dict[str, Any]:
-        self._finish_transfers()
+        self.finish_transfers()
         self.cache.clear()
-        self._finish_transfers()
+        self.finish_transfers()
         return self.cache_stats()
 
     def resize_cache(self, tier: str, size: int | str) -> dict[str, Any]:
@@ -103,21 +103,21 @@ class Engine:
                 f"The {tier} tier cannot grow to {format_size(budget_bytes)}: there is room for "
                 f"{format_size(most_bytes)} ({most_bytes} bytes)."
             )
-        self._finish_transfers()
+        self.finish_transfers()
         if name == "device":
             self.scheduler.resize(budget_bytes)
         else:
             self.cache.resize(name, budget_bytes)
-        self._finish_transfers()
+        self.finish_transfers()
         return self.cache_stats()
 
     def close(self) -> None:
         """End every request, write what fits to the disk tier, and free the memory."""
         try:
             self.scheduler.abort_all()
-            self._finish_transfers()
+            self.finish_transfers()
             self.cache.flush()
-            self._finish_transfers()
+            self.finish_transfers()
         finally:
             self.executor.close()
 
@@ -132,7 +132,7 @@ class Engine:
                 self.cache.transferred(report)
             self._apply_ops()
 
-    def _finish_transfers(self) -> None:
+    def finish_transfers(self) -> None:
         while self.cache.transfers_in_flight:
             self._collect_transfers(1.0)
         self._apply_ops()

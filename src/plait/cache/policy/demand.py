@@ -90,7 +90,7 @@ class Demand:
             self.mark(visit, position, Role.CONFIGURED)
         return visit
 
-    def mark(self, visit: Visit, position: int, role: Role) -> Point:
+    def mark(self, visit: Visit, position: int, role: Role, variant: int = 0) -> Point:
         """The point at `position`, made if it is new, and held by `visit`."""
         point = self._history.point_at(visit.hashes, position)
         if point is None:
@@ -101,7 +101,7 @@ class Demand:
         if role in TURN_ENDS:
             point.siblings = visit.siblings
             visit.siblings.append(point)
-        self._wait(visit, point, role)
+        self._wait(visit, point, role, variant)
         return self._hold(visit, point)
 
     def mark_end(self, visit: Visit, tokens: Ints, salt: str, role: Role) -> Point:
@@ -156,17 +156,18 @@ class Demand:
         self.mark(visit, hints[-1], Role.TURN)
         if hints[0] > visit.seen_length:
             self.mark(visit, hints[0], Role.OPENING)
-        for hint in hints[1:-1][-_MAX_INNER_POINTS:]:
+        # How far from the end matters: a last question or message is the likeliest to change.
+        for back, hint in enumerate(hints[-2:0:-1][:_MAX_INNER_POINTS], 1):
             if hint > visit.seen_length:
-                self.mark(visit, hint, Role.INNER)
+                self.mark(visit, hint, Role.INNER, back)
 
     def _configured(self, length: int) -> list[int]:
         interval = self._policy.snapshot_interval or length
         fixed = (at if at > 0 else length + at for at in self._policy.snapshot_offsets)
         return [at for at in (*range(interval, length, interval), *fixed) if 0 < at < length]
 
-    def _wait(self, visit: Visit, point: Point, role: Role) -> None:
-        point.role, variant = role, 0
+    def _wait(self, visit: Visit, point: Point, role: Role, variant: int = 0) -> None:
+        point.role = role
         if role is Role.SHARED:
             variant = min(point.uses.bit_length(), 5)
         elif role in TURN_ENDS:
