@@ -151,7 +151,7 @@ def test_impossible_options_give_the_numbers(tiny, options, message):
 )
 def test_sizes_of_published_configs(name, weight_gb, kv_bytes, state_bytes):
     checkpoint = Checkpoint.open(outside_file(f"configs/{name}"))
-    decoder = build_decoder(checkpoint, Dtypes(torch.bfloat16, "float32"))
+    decoder = build_decoder(checkpoint, Dtypes(torch.bfloat16, "float32", "bfloat16"))
     spec = CacheSpec(decoder.cache_arrays())
     assert round(decoder.weight_bytes / 1e9, 1) == weight_gb
     assert (spec.kv_bytes_per_token, spec.state_bytes) == (kv_bytes, state_bytes)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from plait.cache.spec import ITEM_BYTES
 from plait.config.checkpoint import Checkpoint
 from plait.config.options import Options
 from plait.errors import CheckpointError, ConfigError
@@ -12,6 +11,7 @@ from plait.sizes import format_size
 
 T = TypeVar("T")
 
+_DTYPES = ("float32", "bfloat16", "float16")
 _CPU_SHARE_OF_RAM = 1 / 8
 _CPU_MAX_DEFAULT_BYTES = 8 << 30
 # A part-filled page should waste only a sliver of the budget.
@@ -41,6 +41,7 @@ class Precision:
     device: str
     dtype: str
     state_dtype: str
+    kv_dtype: str
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,13 @@ def resolve_precision(
     state = "float32", "the default"
     if options.state_dtype == "auto":
         state = _stored_dtype(checkpoint, "mamba_ssm_dtype", "mamba_ssm_cache_dtype") or state
+    model_dtype: str = reasons.choose("dtype", options.dtype, *dtype)
+    kv_dtype = "float8_e4m3fn" if options.kv_dtype == "fp8" else None
     return Precision(
         device,
-        reasons.choose("dtype", options.dtype, *dtype),
+        model_dtype,
         reasons.choose("state_dtype", options.state_dtype, *state),
+        reasons.choose("kv_dtype", kv_dtype, model_dtype, "the model's dtype"),
     )
 
 
@@ -124,8 +128,8 @@ def _stored_dtype(checkpoint: Checkpoint, *keys: str) -> tuple[str, str] | None:
     dtype = checkpoint.setting(*keys)
     if dtype in (None, "auto"):
         return None
-    if not isinstance(dtype, str) or dtype not in ITEM_BYTES:
+    if not isinstance(dtype, str) or dtype not in _DTYPES:
         raise CheckpointError(
-            f"config.json sets {keys[0]} to {dtype!r}. Supported: {', '.join(ITEM_BYTES)}."
+            f"config.json sets {keys[0]} to {dtype!r}. Supported: {', '.join(_DTYPES)}."
         )
     return dtype, "from config.json"

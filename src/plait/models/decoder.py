@@ -17,6 +17,7 @@ from plait.layers.rope import Rope
 class Dtypes:
     model: torch.dtype
     state: str
+    kv: str
 
 
 class Block(nn.Module):

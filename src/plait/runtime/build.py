@@ -37,7 +37,7 @@ def build_engine(checkpoint: Checkpoint, options: Options) -> Built:
     """Whatever config.json or the options make impossible is refused before weights load."""
     reasons = Reasons()
     precision = resolve_precision(options, checkpoint, torch.cuda.is_available(), reasons)
-    dtypes = Dtypes(getattr(torch, precision.dtype), precision.state_dtype)
+    dtypes = Dtypes(getattr(torch, precision.dtype), precision.state_dtype, precision.kv_dtype)
     decoder = build_decoder(checkpoint, dtypes)
     arrays = decoder.cache_arrays()
     kv_bytes_per_token = CacheSpec(arrays).kv_bytes_per_token
