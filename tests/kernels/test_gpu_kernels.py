@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +10,9 @@ import torch
 pytest.importorskip("triton")
 
 from plait.kernels import gpu, reference
+from plait.kernels.interface import Routing
 from support.engines import assert_matches, greedy, tokens
-from support.kernel_cases import DEVICE, Case
+from support.kernel_cases import DEVICE, FP8, Case
 
 ON_GPU = DEVICE.type == "cuda"
 # The interpreter's bfloat16 products are wrong.
@@ -31,7 +31,7 @@ def mixed_step(dtype, **how):
 def widened(value):
     """A float32 copy, so that the reference neither rounds nor shares a pool with the kernel."""
     if isinstance(value, torch.Tensor):
-        return value.to(torch.float32, copy=True)
+        return value.to(torch.float32 if value.is_floating_point() else None, copy=True)
     return type(value)(*map(widened, value)) if isinstance(value, tuple) else value
 
 
@@ -62,6 +62,7 @@ def test_norms_and_gates(dtype):
     compare("silu_gate", (case.random(5, 2 * 2100),), dtype)
     (gate,) = case.fused((3, 48))
     compare("gated_rms_norm", (case.random(5, 3, 48), gate, case.small(48), 1e-6), dtype)
+    compare("gated_rms_norm", (case.random(5, 3, 48), gate, case.small(3, 48), 1e-6, True), dtype)
 
 
 @each_dtype
@@ -70,6 +71,7 @@ def test_norms_and_gates(dtype):
     [
         ((4, 2, 32, 8, True), 16),
         ((3, 1, 48, 48, False), 64),
+        ((4, 2, 16, 0, False), 64),
         pytest.param((16, 4, 256, 64, True), 64, marks=real_size),
         pytest.param((32, 8, 128, 128, False), 32, marks=real_size),
     ],
@@ -85,6 +87,43 @@ def test_attention(dtype, shape, page_size):
     compare("paged_attention", (query, pages, shape[2] ** -0.5, gate, case.layout), dtype)
 
 
+@each_dtype
+@pytest.mark.parametrize(
+    ("shape", "page_size"),
+    [((3, 16, 48), 16), pytest.param((128, 64, 512), 64, marks=real_size)],
+    ids=str,
+)
+def test_latent_attention(dtype, shape, page_size):
+    case = Case(dtype, [1, 63, 64, 127, 700], [(0, 3, []), (60, 7, [])], page_size)
+    arguments, latent_query = case.latent(*shape)
+    query, wide = compare("rotate_and_store", arguments, dtype)
+    for got, want in zip(arguments[5], wide[5], strict=True):
+        assert_close(got, want, dtype)
+    compare("latent_attention", (query, latent_query, arguments[5], 0.1, case.layout), dtype)
+
+
+@pytest.mark.parametrize("latent", [False, True])
+def test_attention_over_fp8_pages(latent):
+    dtype = DTYPES[-1]
+    case = Case(dtype, [1, 64, 300], [(0, 3, []), (130, 7, [])], kv_dtype=FP8)
+    if latent:
+        arguments, other = case.latent(*((64, 64, 512) if ON_GPU else (3, 16, 48)))
+    else:
+        arguments, other = case.attention(4, 2, 128 if ON_GPU else 32, 16, True)
+    pages = arguments[5]
+    arguments[2][0, 0, :2] = torch.tensor([1e4, -1e4])
+    query, wide = compare("rotate_and_store", arguments, dtype)
+    for got, want in zip(pages, wide[5], strict=True):
+        close = got.float().isclose(want.clamp(-448, 448), 0.07, 2**-9, equal_nan=True)
+        # The interpreter loses the carry when it rounds up to a power of two.
+        assert (~close).sum() <= (0 if ON_GPU else close.numel() // 1000)
+    assert pages.values.float().nan_to_num().aminmax() == (-448, 448)
+    if latent:
+        compare("latent_attention", (query, other, pages, 0.1, case.layout), dtype)
+    else:
+        compare("paged_attention", (query, pages, 0.1, other, case.layout), dtype)
+
+
 def test_decode_attention_with_many_splits_and_unequal_lengths():
     case = Case(torch.float16, [1300, 1, 70], [], splits=40)
     arguments, gate = case.attention(2, 1, 16, 16, True)
@@ -94,9 +133,10 @@ def test_decode_attention_with_many_splits_and_unequal_lengths():
 
 
 @each_dtype
-@pytest.mark.parametrize(("channels", "width"), [(320, 4), (40, 2)])
-def test_convolution(dtype, channels, width):
-    arguments = mixed_step(dtype).conv(channels, width)
+@pytest.mark.parametrize(("channels", "width", "plain"), [(320, 4, True), (40, 2, False)])
+def test_convolution(dtype, channels, width, plain):
+    case = mixed_step(dtype)
+    arguments = *case.conv(channels, width), None if plain else case.small(channels), plain
     _, wide = compare("causal_conv", arguments, dtype)
     torch.testing.assert_close(arguments[2].float(), wide[2], rtol=0, atol=0, equal_nan=True)
 
@@ -119,6 +159,70 @@ def test_gated_delta_rule(dtype, shape):
 
 
 @each_dtype
+@pytest.mark.parametrize(
+    ("shape", "limits"),
+    [
+        ((1, 2, 24, 40), (0.3, 1.5)),
+        pytest.param((8, 64, 128, 64), (0.0, torch.inf), marks=real_size),
+        pytest.param((2, 4, 256, 128), (0.0, torch.inf), marks=real_size),
+    ],
+    ids=str,
+)
+def test_selective_scan(dtype, shape, limits):
+    arguments = mixed_step(dtype).scan(*shape, limits=limits)
+    _, wide = compare("selective_scan", arguments, dtype)
+    assert_close(arguments[4], wide[4], dtype)
+
+
+@pytest.mark.parametrize(
+    ("count", "sigmoid", "routing"),
+    [
+        (512, False, Routing(10)),
+        (6, False, Routing(1, normalise=False, scale=0.2)),
+        (160, True, Routing(8, scale=2.5)),
+        (24, True, Routing(5, groups=6, kept_groups=2)),
+    ],
+)
+def test_routing(count, sigmoid, routing):
+    case = Case(torch.float32, [1], [])
+    # Rounded, so that there are ties.
+    logits, bias = case.small(9, count).round(decimals=1), case.small(count) if sigmoid else None
+    got, want = gpu.route(logits, bias, routing), reference.route(logits, bias, routing)
+    assert torch.equal(got.experts, want.experts)
+    assert_close(got.shares, want.shares, torch.float32)
+    experts = gpu.route(logits.fill_(torch.nan), bias, routing).experts
+    assert ((experts >= 0) & (experts < count)).all()
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 7, 2, 80, 48, 1),
+        (20, 7, 3, 144, 80, 2),
+        (70, 4, 2, 144, 80, 2),
+        (9, 4, 2, 144, 160, 2, True),
+        pytest.param((700, 16, 6, 2688, 1856, 1), marks=real_size),
+        pytest.param((700, 16, 6, 1024, 512, 2, True), marks=real_size),
+    ],
+    ids=str,
+)
+def test_experts(dtype, shape):
+    arguments = Case(dtype, [1], []).experts(*shape)
+    _, wide = compare("expert_mlp", arguments, dtype)
+    assert torch.equal(arguments[4], wide[4])
+    assert arguments[4][1] == 0
+
+
+@each_dtype
+@pytest.mark.parametrize("num_tokens", [3, 70])
+def test_fp8_linear(dtype, num_tokens):
+    case = Case(dtype, [1], [])
+    matrix = case.matrices(200, 272, outputs_per_scale=1)
+    compare("fp8_linear", (case.random(num_tokens, 272), matrix), dtype)
+
+
+@each_dtype
 def test_gated_delta_rule_stays_stable_when_one_key_repeats(dtype):
     arguments = Case(dtype, [], [(0, 128, [])]).delta(2, 4, 32, 16)
     _, key, _, gates, *_ = arguments
@@ -133,12 +237,15 @@ def test_gated_delta_rule_stays_stable_when_one_key_repeats(dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 @pytest.mark.parametrize("position", [64, 70])
-def test_a_snapshot_keeps_every_bit_of_the_state(dtype, position):
+@pytest.mark.parametrize(
+    ("kernel", "inputs"), [("gated_delta_rule", "delta"), ("selective_scan", "scan")]
+)
+def test_a_snapshot_keeps_every_bit_of_the_state(dtype, position, kernel, inputs):
     case = Case(dtype, [], [(0, 100, [position])])
-    query, key, value, gates, states, layout = case.delta(2, 4, 32, 16)
-    gpu.gated_delta_rule(query, key, value, gates, states, layout)
+    query, key, value, gates, states, layout = getattr(case, inputs)(2, 4, 32, 16)
+    getattr(gpu, kernel)(query, key, value, gates, states, layout)
     ending_there = Case(dtype, [], [(0, position, [])]).layout
-    gpu.gated_delta_rule(query, key, value, gates, states, ending_there)
+    getattr(gpu, kernel)(query, key, value, gates, states, ending_there)
     assert torch.equal(states[3], states[1])
     assert not torch.equal(states[3], states[3].to(dtype).float())
 
@@ -157,17 +264,17 @@ def test_sampling_picks_what_the_reference_picks():
 
 
 @pytest.mark.skipif(ON_GPU, reason="every engine runs them")
-def test_a_whole_model_runs_on_the_interpreted_kernels(start, tiny):
-    llm = start(tiny("qwen3_5"))
+@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "lfm2", "deepseek_v3"])
+def test_a_whole_model_runs_on_the_interpreted_kernels(start, tiny, family):
+    llm = start(tiny(family))
     llm.executor._kernels = gpu
     results = llm.generate([tokens(1), tokens(70)], [greedy(4), greedy(2)])
     results += llm.generate(tokens(70), greedy(2))
     assert results[2].num_cached_tokens == 69
-    assert_matches(tiny("qwen3_5"), results)
+    assert_matches(tiny(family), results)
 
 
 @pytest.mark.skipif(ON_GPU, reason="the other tests compile and run them")
 def test_kernels_compile_for_hopper():
-    tests = Path(__file__).parents[1]
-    env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(tests)}
+    env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-m", "support.compile_kernels"], env=env, check=True)

@@ -7,7 +7,29 @@ from plait import CheckpointError
 from support.engines import GPU, TOLERANCE, assert_matches, greedy, tokens, worst_error
 from support.places import POCKET, SMOLLM2
 
-FAMILIES = ["qwen3_5", "qwen3", "llama"]
+FAMILIES = [
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_next",
+    "nemotron_h",
+    "granitemoehybrid",
+    "falcon_h1",
+    "lfm2",
+    "glm4_moe",
+    "deepseek_v3",
+    "qwen3",
+    "llama",
+]
+UNBIASED = ["lfm2", "deepseek_v3"]
+GROUPED = dict(n_routed_experts=12, n_group=3, topk_group=2, num_experts_per_tok=3)
+DEEPSEEK_YARN = dict(
+    rope_type="yarn",
+    rope_theta=10000.0,
+    factor=32.0,
+    original_max_position_embeddings=128,
+    mscale=1.0,
+    mscale_all_dim=1.0,
+)
 
 
 @pytest.fixture(params=[*FAMILIES, "pocket-hybrid", "SmolLM2"])
@@ -87,10 +109,36 @@ def test_rope_scalings(start, tiny, family, rope):
 @pytest.mark.parametrize(
     ("family", "variant"),
     [
-        *((family, dict(tie_word_embeddings=True, attention_bias=True)) for family in FAMILIES),
+        *(
+            (family, dict(tie_word_embeddings=True, attention_bias=family not in UNBIASED))
+            for family in FAMILIES
+            if family != "nemotron_h"
+        ),
         ("llama", dict(mlp_bias=True)),
         ("qwen3_5", dict(layer_types=["full_attention"] * 4)),
         ("qwen3_5", dict(layer_types=["linear_attention"] * 4)),
+        ("qwen3_next", dict(norm_topk_prob=False, mlp_only_layers=[1], decoder_sparse_step=2)),
+        ("nemotron_h", dict(moe_latent_size=32, use_conv_bias=False, routed_scaling_factor=2.5)),
+        (
+            "nemotron_h",
+            dict(layers_block_type=["linear_attention", "mlp"] * 3, use_bias=True, mlp_bias=True),
+        ),
+        ("granitemoehybrid", dict(mamba_proj_bias=True, time_step_limit=[0.2, 0.5])),
+        (
+            "granitemoehybrid",
+            dict(
+                layer_types=["full_attention"] * 4,
+                position_embedding_type="rope",
+                num_local_experts=0,
+            ),
+        ),
+        ("falcon_h1", dict(mamba_rms_norm=False, mamba_proj_bias=True, mlp_bias=True)),
+        ("falcon_h1", dict(mamba_norm_before_gate=True, projectors_bias=True)),
+        ("lfm2", dict(conv_bias=True, block_auto_adjust_ff_dim=True, block_multiple_of=48)),
+        ("glm4_moe", dict(use_qk_norm=False, n_shared_experts=2, norm_topk_prob=False)),
+        ("deepseek_v3", GROUPED | dict(rope_parameters=DEEPSEEK_YARN)),
+        ("deepseek_v3", dict(q_lora_rank=None)),
+        ("deepseek_v3", dict(rope_interleave=False)),
     ],
     ids=str,
 )

@@ -1,4 +1,4 @@
-"""Compiles every kernel for sm_90 at Qwen3.5-9B's shapes, with no GPU. Takes a dtype's name."""
+"""Compiles every kernel for sm_90 at real models' shapes, with no GPU. Takes a dtype's name."""
 
 import sys
 import time
@@ -9,7 +9,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from plait.kernels import gpu
-from support.kernel_cases import Case
+from plait.kernels.interface import Routing
+from support.kernel_cases import FP8, Case
 
 HOPPER_SHARED_BYTES = 227 * 1024
 
@@ -35,16 +36,34 @@ def pretend_hopper():
     triton.JITFunction.__getitem__ = compile_only
 
 
+def attention(case):
+    arguments, gate = case.attention(16, 4, 256, 64, True)
+    gpu.paged_attention(gpu.rotate_and_store(*arguments), arguments[5], 0.1, gate, case.layout)
+    arguments, latent_query = case.latent(128, 64, 512)
+    query = gpu.rotate_and_store(*arguments)
+    gpu.latent_attention(query, latent_query, arguments[5], 0.1, case.layout)
+
+
 def main(dtype):
     case = Case(dtype, [70], [(3, 70, [10])])
     x = case.random(2, 4096)
     gpu.rms_norm(x, case.small(4096), 1e-6, x)
     gpu.silu_gate(x)
     gpu.gated_rms_norm(x.view(2, 32, 128), x.view(2, 32, 128), case.small(128), 1e-6)
-    arguments, gate = case.attention(16, 4, 256, 64, True)
-    gpu.paged_attention(gpu.rotate_and_store(*arguments), arguments[5], 0.1, gate, case.layout)
+    attention(case)
+    attention(Case(dtype, [70], [(3, 70, [])], kv_dtype=FP8))
     gpu.causal_conv(*case.conv(8192))
     gpu.gated_delta_rule(*case.delta(16, 32, 128, 128))
+    gpu.causal_conv(*case.conv(6144), case.small(6144))
+    gpu.selective_scan(*case.scan(8, 64, 128, 64))
+    gpu.selective_scan(*case.scan(2, 32, 256, 128))
+    gpu.route(case.random(2, 512), None, Routing(10))
+    gpu.route(case.small(2, 256), case.small(256), Routing(8, True, 2.5, 8, 4))
+    for tokens in (2, 200):
+        gpu.expert_mlp(*case.experts(tokens, 4, 2, 2688, 1856, parts=1))
+        gpu.expert_mlp(*case.experts(tokens, 4, 2, 2048, 512, parts=2))
+        gpu.expert_mlp(*case.experts(tokens, 4, 2, 2048, 512, parts=2, fp8=True))
+        gpu.fp8_linear(case.random(tokens, 1536), case.matrices(576, 1536, outputs_per_scale=1))
     gpu.pick_tokens(case.random(1, 248320), case.small(1), case.small(1), case.small(1, 2).int())
 
 

@@ -1,20 +1,32 @@
 """Random inputs for kernels: a mixed step over pools whose free slots are NaN."""
 
+import math
+
 import numpy as np
 import torch
 
-from plait.kernels.interface import DeltaGates, HeadNorms, KvPages
+from plait.kernels import reference
+from plait.kernels.interface import (
+    FP8_BLOCK,
+    DeltaGates,
+    HeadNorms,
+    KvPages,
+    Matrices,
+    Routing,
+    ScanGates,
+)
 from plait.kernels.layout import Layout, plan_layout
 from plait.runtime.transfer import upload
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+FP8 = torch.float8_e4m3fn
 
 
 class Case:
     """`decodes` are context lengths; `prefills` are (start, count, snapshot positions)."""
 
-    def __init__(self, dtype, decodes, prefills, page_size=64, splits=6, seed=0):
-        self.dtype, self.page_size = dtype, page_size
+    def __init__(self, dtype, decodes, prefills, page_size=64, splits=6, seed=0, kv_dtype=None):
+        self.dtype, self.kv_dtype, self.page_size = dtype, kv_dtype or dtype, page_size
         self.generator = torch.Generator(DEVICE).manual_seed(seed)
         rng = np.random.default_rng(seed)
         self.starts = np.array([*decodes, *(p[0] for p in prefills)], np.int32)
@@ -57,24 +69,36 @@ class Case:
         pool[np.setdiff1d(np.arange(self.num_states), self.sources[self.sources > 0])] = torch.nan
         return pool
 
-    def pages(self, kv_heads, size):
-        pool = self.random(self.num_pages, 2, self.page_size, kv_heads, size)
+    def pages(self, kv_heads, *sizes):
+        """`sizes` are those of a key and of a value."""
         written = np.zeros((self.num_pages, self.page_size), bool)
         for row, start in zip(self.rows, self.starts, strict=True):
             at = np.arange(start)
             written[self.table[row, at // self.page_size], at % self.page_size] = True
-        pool.masked_fill_(torch.from_numpy(~written).to(DEVICE)[:, None, :, None, None], torch.nan)
-        return KvPages(*pool.unbind(1))
+        unwritten = torch.from_numpy(~written).to(DEVICE)[..., None]
+        arrays = [self.random(*written.shape, kv_heads * size) for size in sizes]
+        arrays = [array.masked_fill_(unwritten, torch.nan).flatten(1) for array in arrays]
+        parts = torch.cat(arrays, 1).to(self.kv_dtype).split([a.shape[1] for a in arrays], 1)
+        return KvPages(*(part.unflatten(1, (self.page_size, kv_heads, -1)) for part in parts))
+
+    def rotations(self, size):
+        angles = 3 * self.small(self.longest, size // 2)
+        return torch.cat([angles.cos(), angles.sin()], dim=1)
 
     def attention(self, heads, kv_heads, size, rotated, qwen):
         """Arguments of `rotate_and_store`, and the gate."""
         query, key, value = self.fused((heads, 2 * size), (kv_heads, size), (kv_heads, size))
         query, gate = query.chunk(2, dim=-1)
-        angles = 3 * self.small(self.longest, rotated // 2)
-        rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
+        rotations, pages = self.rotations(rotated), self.pages(kv_heads, size, size)
         norms = HeadNorms(self.small(size) + 1, self.small(size) + 1, 1e-6) if qwen else None
-        arguments = query, key, value, norms, rotations, self.pages(kv_heads, size), self.layout
-        return arguments, gate if qwen else None
+        return (query, key, value, norms, rotations, pages, self.layout), gate if qwen else None
+
+    def latent(self, heads, key_size, rank):
+        """Arguments of `rotate_and_store`, and the latent query."""
+        (query,), (key,) = self.fused((heads, 3 * key_size)), self.fused((1, key_size))
+        new = query[..., -key_size:], key, self.random(self.num_tokens, 1, rank)
+        pages, rotations = self.pages(1, key_size, rank), self.rotations(key_size)
+        return (*new, None, rotations, pages, self.layout), self.random(len(key), heads, rank)
 
     def conv(self, channels, width=4):
         states = self.states(width - 1, channels)
@@ -86,3 +110,29 @@ class Case:
         gates = DeltaGates(*self.fused((heads,), (heads,)), rate, self.small(heads))
         states = self.states(heads, value_size, key_size, dtype=torch.float32)
         return *qkv, gates, states, self.layout
+
+    def scan(self, *shape, limits=(0.0, math.inf)):
+        *qkv, (time, _, rate, bias), states, layout = self.delta(*shape)
+        return *qkv, ScanGates(time, rate, bias, self.small(len(rate)), *limits), states, layout
+
+    def matrices(self, *shape, outputs_per_scale=None):
+        """8-bit if `outputs_per_scale` is given."""
+        *stack, outputs, inputs = shape
+        if outputs_per_scale is None:
+            return Matrices(self.random(*shape) * inputs**-0.5)
+        blocks = -(-outputs // outputs_per_scale), -(-inputs // FP8_BLOCK)
+        scales = (0.2 + self.small(*stack, *blocks).abs()) * inputs**-0.5
+        return Matrices(self.random(*shape, dtype=FP8), scales)
+
+    def experts(self, tokens, count, top_k, width, inner, parts, fp8=False):
+        """Some experts are far more popular than others, and the second is never chosen."""
+        logits = self.small(tokens, count) + self.small(count)
+        logits[:, 1] = -99
+        scaling = dict(outputs_per_scale=FP8_BLOCK if fp8 else None)
+        return (
+            self.random(tokens, width),
+            reference.route(logits, None, Routing(top_k)),
+            self.matrices(count, parts, inner, width, **scaling),
+            self.matrices(count, 1, width, inner, **scaling),
+            torch.zeros(count, dtype=torch.int32, device=DEVICE),
+        )

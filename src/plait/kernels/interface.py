@@ -11,9 +11,13 @@ from torch import Tensor
 
 from plait.kernels.layout import Layout
 
+FP8_MAX = 448.0
+FP8_BLOCK = 128
+"""A checkpoint has one scale for each square of this many 8-bit weights a side."""
+
 
 class KvPages(NamedTuple):
-    """Each is [slots, page size, KV heads, head size]."""
+    """Each is [slots, page size, KV heads, size]. 8-bit pages have no scale, and saturate."""
 
     keys: Tensor
     values: Tensor
@@ -34,12 +38,65 @@ class DeltaGates(NamedTuple):
     bias: Tensor
 
 
+class ScanGates(NamedTuple):
+    """A token's time step is `softplus(time + bias)`, kept within the two limits.
+
+    It decays the state by `exp(-rate * step)` and writes `step * value`. `skip * value` goes
+    straight to the output.
+    """
+
+    time: Tensor
+    rate: Tensor
+    bias: Tensor
+    skip: Tensor
+    min_step: float
+    max_step: float
+
+
+class Matrices(NamedTuple):
+    """`values` is [..., outputs, inputs]. 8-bit ones have float32 `scales` with the same axes.
+
+    A scale covers `FP8_BLOCK` inputs, and either one output or `FP8_BLOCK` of them.
+    """
+
+    values: Tensor
+    scales: Tensor | None = None
+
+    @property
+    def outputs_per_scale(self) -> int:
+        each_own = self.scales is None or self.scales.shape[-2] == self.values.shape[-2]
+        return 1 if each_own else FP8_BLOCK
+
+
+class Routing(NamedTuple):
+    """Experts compete only within the `kept_groups` groups whose best two score highest."""
+
+    top_k: int
+    normalise: bool = True
+    """Whether a token's shares sum to one, before `scale`."""
+    scale: float = 1.0
+    groups: int = 1
+    kept_groups: int = 1
+
+
+class Choices(NamedTuple):
+    """Each is [tokens, top_k], best first: int32 and float32."""
+
+    experts: Tensor
+    shares: Tensor
+
+
 class Kernels(Protocol):
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float, update: Tensor | None = None) -> Tensor:
         """Add `update` to `x` [tokens, width] in place, and return the sum normalised."""
 
-    def gated_rms_norm(self, x: Tensor, gate: Tensor, gain: Tensor, eps: float) -> Tensor:
-        """Normalise each head of `x` [tokens, heads, size], then multiply by `silu(gate)`."""
+    def gated_rms_norm(
+        self, x: Tensor, gate: Tensor, gain: Tensor, eps: float, gate_first: bool = False
+    ) -> Tensor:
+        """Normalise each head of `x` [tokens, heads, size], and multiply by `silu(gate)`.
+
+        `gain` is [size] or [heads, size].
+        """
 
     def silu_gate(self, x: Tensor) -> Tensor:
         """`silu` of the first half of each row, times the second half."""
@@ -56,7 +113,8 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Normalise and rotate [tokens, heads, size]. Store keys and values; return queries.
 
-        `rotations` is [positions, rotated size]: the cosines, then the sines.
+        `rotations` is [positions, rotated size]: the cosines, then the sines. The rotated size
+        may be 0, and values may have a size of their own.
         """
 
     def paged_attention(
@@ -64,8 +122,24 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Causal attention over stored tokens, this step's included, times `sigmoid(gate)`."""
 
-    def causal_conv(self, x: Tensor, taps: Tensor, states: Tensor, layout: Layout) -> Tensor:
-        """Depthwise convolution of `x` [tokens, channels] by `taps` [width, channels], then `silu`.
+    def latent_attention(
+        self, query: Tensor, latent_query: Tensor, pages: KvPages, scale: float, layout: Layout
+    ) -> Tensor:
+        """Causal attention with one KV head, whose values are also part of its keys.
+
+        A score is `query . key + latent_query . value`.
+        """
+
+    def causal_conv(
+        self,
+        x: Tensor,
+        taps: Tensor,
+        states: Tensor,
+        layout: Layout,
+        bias: Tensor | None = None,
+        silu: bool = True,
+    ) -> Tensor:
+        """Depthwise convolution of `x` [tokens, channels] by `taps` [width, channels].
 
         `states` is [slots, width - 1, channels]: the latest inputs, oldest first.
         """
@@ -82,6 +156,32 @@ class Kernels(Protocol):
         """Queries and keys come unnormalised, and each serves a run of value heads.
 
         `states` is [slots, value heads, value size, key size].
+        """
+
+    def selective_scan(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        gates: ScanGates,
+        states: Tensor,
+        layout: Layout,
+    ) -> Tensor:
+        """Mamba2's recurrence, whose C, B and x are shaped as the delta rule's three inputs."""
+
+    def fp8_linear(self, x: Tensor, matrix: Matrices) -> Tensor:
+        """Project `x` [tokens, inputs], which keeps its own precision, by one 8-bit matrix."""
+
+    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> Choices:
+        """Scores are a softmax; or, given a `bias` that sways only the ranking, sigmoids."""
+
+    def expert_mlp(
+        self, x: Tensor, choices: Choices, up: Matrices, down: Matrices, hits: Tensor
+    ) -> Tensor:
+        """The sum of each token's experts by their shares. Adds 1 to `hits` for each one used.
+
+        Matrices are [experts, parts, outputs, inputs]. If `up` has two parts they go through
+        `silu_gate`; if it has one, through a squared ReLU.
         """
 
     def pick_tokens(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from plait.cache.spec import CacheArray, Kind
 from plait.kernels.interface import HeadNorms, KvPages
-from plait.layers.base import Layer, Step, Weight, dtype_name, prefixed
+from plait.layers.base import Layer, Step, Weight, prefixed
 from plait.layers.linear import Linear
 from plait.layers.norm import RmsNorm
 from plait.layers.rope import Rope
@@ -24,24 +24,28 @@ class Attention(Layer):
         head_size: int,
         rope: Rope,
         dtype: torch.dtype,
+        kv_dtype: str,
         *,
         bias: bool = False,
+        out_bias: bool = False,
+        scale: float | None = None,
         head_norm: Callable[[int], RmsNorm] | None = None,
         gated: bool = False,
     ) -> None:
         super().__init__()
         self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size
-        self.rope, self.gated = rope, gated
+        self.rope, self.gated, self.kv_dtype = rope, gated, kv_dtype
+        self.scale = head_size**-0.5 if scale is None else scale
         kv_size = kv_heads * head_size
         sizes = {"q_proj": heads * head_size * (1 + gated), "k_proj": kv_size, "v_proj": kv_size}
         self.qkv = Linear(width, sizes, dtype, bias=bias)
-        self.out = Linear(heads * head_size, {"o_proj": width}, dtype, bias=bias)
+        self.out = Linear(heads * head_size, {"o_proj": width}, dtype, bias=out_bias)
         self.query_norm = head_norm(head_size) if head_norm else None
         self.key_norm = head_norm(head_size) if head_norm else None
 
     def cache_arrays(self) -> list[CacheArray]:
-        shape, dtype = (self.kv_heads, self.head_size), dtype_name(self.qkv.weight.dtype)
-        return [CacheArray(name, Kind.PAGE, shape, dtype) for name in KvPages._fields]
+        shape = self.kv_heads, self.head_size
+        return [CacheArray(name, Kind.PAGE, shape, self.kv_dtype) for name in KvPages._fields]
 
     def weights(self) -> dict[str, Weight]:
         weights = self.qkv.weights() | self.out.weights()
@@ -51,7 +55,7 @@ class Attention(Layer):
         return weights
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
-        query, key, value = self.qkv.parts(x)
+        query, key, value = self.qkv.parts(x, step)
         query, gate = query.unflatten(1, (self.heads, -1)), None
         key, value = (part.unflatten(1, (self.kv_heads, -1)) for part in (key, value))
         if self.gated:
@@ -63,5 +67,5 @@ class Attention(Layer):
         query = step.kernels.rotate_and_store(
             query, key, value, norms, self.rope.rotations, pages, step.layout
         )
-        mixed = step.kernels.paged_attention(query, pages, self.head_size**-0.5, gate, step.layout)
-        return self.out(mixed.flatten(1))
+        mixed = step.kernels.paged_attention(query, pages, self.scale, gate, step.layout)
+        return self.out(mixed.flatten(1), step)

@@ -1,8 +1,8 @@
 """What every layer has in common."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -19,19 +19,41 @@ class Step(NamedTuple):
     layout: Layout
 
 
+Quantization = Literal["fp8", "nvfp4"]
+
+
+class Projection(Protocol):
+    """Holds matrices that a checkpoint may store in fewer bits."""
+
+    def quantize(self, kind: Quantization, chosen: dict[str, bool]) -> None:
+        """`chosen` has an entry for each matrix, by its full name, in the order of `weights()`."""
+
+
 @dataclass(frozen=True)
 class Weight:
-    """Where one tensor of a checkpoint goes. `target` is a view with that tensor's shape."""
+    """Where one tensor of a checkpoint goes. `target` is a view of the layer's own memory."""
 
     target: Tensor
     convert: Callable[[Tensor], Tensor] | None = None
     """Applied in float32."""
     dummy_mean: float = 0.0
     """What random weights are centred on, so that activations keep a realistic size."""
+    dummy_std: float = 0.02
+    stored_shape: tuple[int, ...] | None = None
+    """Needed only where `convert` changes the shape."""
+    projection: Projection | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored_shape or tuple(self.target.shape)
 
 
 def prefixed(prefix: str, weights: dict[str, Weight]) -> dict[str, Weight]:
     return {f"{prefix}.{name}": weight for name, weight in weights.items()}
+
+
+def prefixed_arrays(prefix: str, arrays: list[CacheArray]) -> list[CacheArray]:
+    return [replace(array, name=f"{prefix}.{array.name}") for array in arrays]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -53,6 +75,10 @@ class Layer(nn.Module):
 
     def cache_arrays(self) -> list[CacheArray]:
         return []
+
+    def bind_cache(self, name: str, pools: Mapping[str, Tensor]) -> None:
+        """`name` is this layer's own, which prefixes its arrays in `pools`."""
+        self.cache = {array.name: pools[f"{name}.{array.name}"] for array in self.cache_arrays()}
 
     def weights(self) -> dict[str, Weight]:
         """By their usual names in a checkpoint, relative to this layer."""

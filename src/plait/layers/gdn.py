@@ -7,7 +7,8 @@ from torch import Tensor
 
 from plait.cache.spec import CacheArray, Kind
 from plait.kernels.interface import DeltaGates
-from plait.layers.base import Layer, Step, Weight, dtype_name, placeholder, prefixed
+from plait.layers.base import Layer, Step, Weight, placeholder, prefixed
+from plait.layers.conv import CausalConv
 from plait.layers.linear import Linear
 from plait.layers.norm import RmsNorm
 
@@ -26,9 +27,24 @@ class DeltaShape:
         return [self.key_heads * self.key_size] * 2 + [self.value_heads * self.value_size]
 
 
+def _by_section(sizes: list[int], heads: int) -> Tensor:
+    """For rows stored head by head, the order that makes each section contiguous."""
+    by_head = torch.arange(sum(sizes)).view(heads, -1).split([size // heads for size in sizes], 1)
+    return torch.cat([section.flatten() for section in by_head])
+
+
 class GatedDeltaNet(Layer):
+    """An `interleaved` checkpoint stores its input projections key head by key head."""
+
     def __init__(
-        self, width: int, shape: DeltaShape, eps: float, dtype: torch.dtype, state_dtype: str
+        self,
+        width: int,
+        shape: DeltaShape,
+        eps: float,
+        dtype: torch.dtype,
+        state_dtype: str,
+        *,
+        interleaved: bool = False,
     ) -> None:
         super().__init__()
         self.shape, self.state_dtype = shape, state_dtype
@@ -39,8 +55,16 @@ class GatedDeltaNet(Layer):
             "in_proj_b": heads,
             "in_proj_a": heads,
         }
+        self.sizes = list(sizes.values())
+        if interleaved:
+            sizes = {"in_proj_qkvz": channels + inner, "in_proj_ba": 2 * heads}
         self.project = Linear(width, sizes, dtype)
-        self.taps = placeholder(shape.conv_width, channels)
+        if interleaved:
+            self.project.row_orders = {
+                "in_proj_qkvz": _by_section([*shape.sections, inner], shape.key_heads),
+                "in_proj_ba": _by_section([heads, heads], shape.key_heads),
+            }
+        self.conv = CausalConv(channels, shape.conv_width, dtype)
         self.rate, self.rate_bias = placeholder(heads), placeholder(heads)
         self.norm = RmsNorm(shape.value_size, eps)
         self.out = Linear(inner, {"out_proj": width}, dtype)
@@ -48,15 +72,14 @@ class GatedDeltaNet(Layer):
     def cache_arrays(self) -> list[CacheArray]:
         shape = self.shape
         recurrent = shape.value_heads, shape.value_size, shape.key_size
-        conv = shape.conv_width - 1, sum(shape.sections)
         return [
             CacheArray("recurrent", Kind.STATE, recurrent, self.state_dtype),
-            CacheArray("conv", Kind.STATE, conv, dtype_name(self.out.weight.dtype)),
+            self.conv.cache_array,
         ]
 
     def weights(self) -> dict[str, Weight]:
         return {
-            "conv1d.weight": Weight(self.taps.T[:, None], dummy_mean=0.25),
+            **prefixed("conv1d", self.conv.weights()),
             "A_log": Weight(self.rate, convert=torch.exp, dummy_mean=-3.0),
             "dt_bias": Weight(self.rate_bias),
             **self.project.weights(),
@@ -66,8 +89,8 @@ class GatedDeltaNet(Layer):
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         kernels, shape = step.kernels, self.shape
-        qkv, gate, write, decay = self.project.parts(x)
-        qkv = kernels.causal_conv(qkv, self.taps, self.cache["conv"], step.layout)
+        qkv, gate, write, decay = self.project(x, step).split(self.sizes, dim=-1)
+        qkv = self.conv(qkv, self.cache["conv"], step)
         query, key, value = qkv.split(shape.sections, dim=-1)
         mixed = kernels.gated_delta_rule(
             query.unflatten(1, (shape.key_heads, -1)),
@@ -78,6 +101,5 @@ class GatedDeltaNet(Layer):
             step.layout,
         )
         gate = gate.unflatten(1, (shape.value_heads, -1))
-        return self.out(
-            kernels.gated_rms_norm(mixed, gate, self.norm.gain, self.norm.eps).flatten(1)
-        )
+        mixed = kernels.gated_rms_norm(mixed, gate, self.norm.gain, self.norm.eps)
+        return self.out(mixed.flatten(1), step)

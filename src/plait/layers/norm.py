@@ -6,18 +6,20 @@ from plait.layers.base import Step, Weight, placeholder
 
 
 class RmsNorm(nn.Module):
-    """A zero-centred checkpoint stores the gain minus one."""
+    """A zero-centred checkpoint stores the gain minus one. `multiplier` is folded into the gain."""
 
     def __init__(self, size: int, eps: float, *, zero_centred: bool = False) -> None:
         super().__init__()
         self.gain = placeholder(size)
         self.eps = eps
         self.zero_centred = zero_centred
+        self.multiplier = 1.0
 
     def weights(self) -> dict[str, Weight]:
-        if self.zero_centred:
-            return {"weight": Weight(self.gain, convert=lambda stored: stored + 1)}
-        return {"weight": Weight(self.gain, dummy_mean=1.0)}
+        def convert(stored: Tensor) -> Tensor:
+            return (stored + self.zero_centred) * self.multiplier
+
+        return {"weight": Weight(self.gain, convert, dummy_mean=0.0 if self.zero_centred else 1.0)}
 
     def forward(self, x: Tensor, step: Step, update: Tensor | None = None) -> Tensor:
         return step.kernels.rms_norm(x, self.gain, self.eps, update)

@@ -20,6 +20,10 @@ def _llama3(rates: Tensor, rope: Parameters) -> tuple[Tensor, float]:
     return torch.lerp(rates / rope["factor"], rates, kept), 1.0
 
 
+def _sharpening(rope: Parameters, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(rope["factor"], 1))
+
+
 def _yarn(rates: Tensor, rope: Parameters) -> tuple[Tensor, float]:
     """As Llama 3, but blended by pair index, and with attention sharpened (arXiv 2309.00071)."""
 
@@ -27,17 +31,14 @@ def _yarn(rates: Tensor, rope: Parameters) -> tuple[Tensor, float]:
         wavelength = rope["original_max_position_embeddings"] / (2 * math.pi * times)
         return len(rates) * math.log(wavelength, rope["rope_theta"])
 
-    def sharpening(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(rope["factor"], 1))
-
     fast, slow = pair_turning(rope.get("beta_fast") or 32), pair_turning(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
         fast, slow = math.floor(fast), math.ceil(slow)
     fast, slow = max(fast, 0), min(slow, 2 * len(rates) - 1)
     slowed = ((torch.arange(len(rates)) - fast) / (slow - fast or 1e-3)).clamp(0, 1)
-    scale = sharpening(1)
+    scale = _sharpening(rope, 1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        scale = sharpening(rope["mscale"]) / sharpening(rope["mscale_all_dim"])
+        scale = _sharpening(rope, rope["mscale"]) / _sharpening(rope, rope["mscale_all_dim"])
     return torch.lerp(rates, rates / rope["factor"], slowed), rope.get("attention_factor") or scale
 
 
@@ -52,7 +53,7 @@ SCALINGS: dict[str, Callable[[Tensor, Parameters], tuple[Tensor, float]]] = {
 
 
 class Rope:
-    """One table of rotations, shared by a model's attention layers."""
+    """One table of rotations, shared by a model's attention layers. It may rotate nothing."""
 
     def __init__(self, rope: Parameters, rotated_size: int, max_positions: int) -> None:
         kind = rope.get("rope_type", "default")
@@ -69,6 +70,10 @@ class Rope:
         rates = 1.0 / rope["rope_theta"] ** (torch.arange(0, rotated_size, 2) / rotated_size)
         self._rates, self._scale = SCALINGS[kind](rates, rope)
         self.rotations = torch.empty(0, rotated_size)
+        self.latent_sharpening = 1.0
+        """What latent attention multiplies its scores by, for the unrotated part too."""
+        if kind != "default" and rope.get("mscale_all_dim"):
+            self.latent_sharpening = _sharpening(rope, rope["mscale_all_dim"]) ** 2
 
     def build(self, num_positions: int, device: torch.device) -> None:
         angles = torch.arange(num_positions, device=device)[:, None] * self._rates.to(device)

@@ -1,14 +1,14 @@
 """The decoder that every family shares: embedding, residual blocks, final norm, output head."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from plait.cache.spec import CacheArray
-from plait.layers.base import Layer, Step, Weight, placeholder, prefixed
+from plait.layers.base import Layer, Step, Weight, placeholder, prefixed, prefixed_arrays
 from plait.layers.norm import RmsNorm
 from plait.layers.rope import Rope
 
@@ -53,6 +53,9 @@ class Decoder(nn.Module):
         # Registers the blocks' weights; `blocks` itself keeps their type.
         self._registered = nn.ModuleList(blocks)
         self.norm, self.rope = norm, rope
+        self.embedding_multiplier = 1.0
+        self.unused: tuple[str, ...] = ()
+        """Like `Family.unused`, for prefixes that depend on the config."""
 
     @property
     def head(self) -> Tensor:
@@ -67,7 +70,10 @@ class Decoder(nn.Module):
         self.rope.build(max_seq_len, device)
 
     def weights(self) -> dict[str, Weight]:
-        weights = {"model.embed_tokens.weight": Weight(self.embedding)}
+        # Random layers make all hidden states alike, and routers would then pick the same few
+        # experts. A large random embedding keeps tokens apart, unless it is also the head.
+        spread = 0.02 if self.own_head is None else 16.0
+        weights = {"model.embed_tokens.weight": Weight(self.embedding, dummy_std=spread)}
         for block in self.blocks:
             weights |= block.weights()
         weights |= prefixed("model.norm", self.norm.weights())
@@ -77,19 +83,20 @@ class Decoder(nn.Module):
 
     def cache_arrays(self) -> tuple[CacheArray, ...]:
         return tuple(
-            replace(array, name=f"{block.name}.{array.name}")
+            array
             for block in self.blocks
-            for array in block.layer.cache_arrays()
+            for array in prefixed_arrays(block.name, block.layer.cache_arrays())
         )
 
     def bind_cache(self, pools: Mapping[str, Tensor]) -> None:
         for block in self.blocks:
-            names = (array.name for array in block.layer.cache_arrays())
-            block.layer.cache = {name: pools[f"{block.name}.{name}"] for name in names}
+            block.layer.bind_cache(block.name, pools)
 
     def forward(self, tokens: Tensor, step: Step, wanted: Tensor | None = None) -> Tensor:
         """Final hidden states of the tokens at the indices `wanted`, or of all."""
         x, update = F.embedding(tokens, self.embedding), None
+        if self.embedding_multiplier != 1:
+            x *= self.embedding_multiplier
         for block in self.blocks:
             update = block.layer(block.norm(x, step, update), step)
         if wanted is not None and update is not None:

@@ -1,12 +1,14 @@
 """What a family provides, and the parts that most of them build alike."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from plait.errors import CheckpointError
+from plait.kernels.interface import Routing
 from plait.layers.attention import Attention
 from plait.layers.base import Layer
+from plait.layers.mamba2 import MambaShape
 from plait.layers.norm import RmsNorm
 from plait.layers.rope import Rope
 from plait.models.decoder import Block, Decoder, Dtypes
@@ -18,12 +20,19 @@ Config = Any
 @dataclass(frozen=True)
 class Family:
     build: Callable[[Config, Dtypes], Decoder]
-    layer_kinds: Collection[str] = ("full_attention",)
-    """The values that `layer_types` may hold."""
+    layer_kinds: Mapping[str, tuple[str, ...]] = field(
+        default_factory=lambda: {"layer_types": ("full_attention",)}
+    )
+    """Each key of config.json that may list the layers, and the values that it may hold."""
     renamed: Mapping[str, str] = field(default_factory=dict)
-    """Prefixes of tensor names in published checkpoints, and what the decoder calls them."""
+    """Parts of tensor names in published checkpoints, and what the decoder calls them."""
     unused: tuple[str, ...] = ()
     """Prefixes of tensors that text generation does not need."""
+
+    def own_name(self, name: str) -> str:
+        for published, own in self.renamed.items():
+            name = name.replace(published, own)
+        return name
 
 
 def require(config: Config, key: str, *supported: object) -> None:
@@ -36,19 +45,67 @@ def require(config: Config, key: str, *supported: object) -> None:
         )
 
 
-def rope_from(config: Config, rotated_share: float = 1.0) -> Rope:
-    size = int(config.head_dim * rotated_share)
+def require_multiple(config: Config, key: str, unit_key: str) -> None:
+    value, unit = getattr(config, key), getattr(config, unit_key)
+    if not unit or value % unit:
+        raise CheckpointError(f"{key} ({value}) must be a multiple of {unit_key} ({unit}).")
+
+
+def head_size_of(config: Config) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def rope_from(config: Config, *, partial: bool = False) -> Rope:
+    """Only families that can rotate a `partial` head read the share from the config."""
+    share = config.rope_parameters.get("partial_rotary_factor", 1.0) if partial else 1.0
+    size = int(head_size_of(config) * share)
     return Rope(config.rope_parameters, size, config.max_position_embeddings)
 
 
+def no_rope(config: Config) -> Rope:
+    return Rope({"rope_theta": 1.0}, 0, config.max_position_embeddings)
+
+
 def attention_from(config: Config, rope: Rope, dtypes: Dtypes, **variant: Any) -> Attention:
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    if heads % kv_heads:
+    require_multiple(config, "num_attention_heads", "num_key_value_heads")
+    heads = config.num_attention_heads, config.num_key_value_heads, head_size_of(config)
+    biases = dict.fromkeys(("bias", "out_bias"), getattr(config, "attention_bias", False))
+    return Attention(config.hidden_size, *heads, rope, dtypes.model, dtypes.kv, **biases | variant)
+
+
+def mamba_shape_from(config: Config) -> MambaShape:
+    require_multiple(config, "mamba_n_heads", "mamba_n_groups")
+    return MambaShape(
+        config.mamba_n_groups,
+        config.mamba_d_state,
+        config.mamba_n_heads,
+        config.mamba_d_head,
+        config.mamba_d_conv,
+    )
+
+
+def top_k_of(config: Config, num_choices: int) -> int:
+    if not 1 <= config.num_experts_per_tok <= num_choices:
         raise CheckpointError(
-            f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})."
+            f"config.json sets num_experts_per_tok to {config.num_experts_per_tok}. "
+            f"Supported: 1 to {num_choices}, the experts that a token can choose from."
         )
-    shape = config.hidden_size, heads, kv_heads, config.head_dim
-    return Attention(*shape, rope, dtypes.model, bias=config.attention_bias, **variant)
+    return config.num_experts_per_tok
+
+
+def grouped_routing_from(config: Config) -> Routing:
+    """DeepSeek-V3's router, which other families took over along with its keys."""
+    require(config, "scoring_func", "sigmoid")
+    require(config, "topk_method", "noaux_tc")
+    require_multiple(config, "n_routed_experts", "n_group")
+    require(config, "topk_group", *range(1, config.n_group + 1))
+    return Routing(
+        top_k_of(config, config.n_routed_experts // config.n_group * config.topk_group),
+        bool(config.norm_topk_prob),
+        float(config.routed_scaling_factor),
+        config.n_group,
+        config.topk_group,
+    )
 
 
 def pre_norm_decoder(
@@ -57,14 +114,20 @@ def pre_norm_decoder(
     rope: Rope,
     norm: Callable[[int], RmsNorm],
     mixer: Callable[[int], tuple[str, Layer]],
-    mlp: Callable[[int], Layer],
+    mlp: Callable[[int], tuple[str, Layer]],
 ) -> Decoder:
-    """The usual stack: each layer is a mixer and then an MLP, both behind a norm."""
+    """The usual stack: each layer is a mixer and then an MLP, both behind a norm.
+
+    `mixer` and `mlp` also give the part's name; "" if its weights sit directly under the layer's.
+    """
     require(config, "hidden_act", "silu", "swish")
     blocks, width = [], config.hidden_size
     for index in range(config.num_hidden_layers):
-        at, (name, layer) = f"model.layers.{index}", mixer(index)
-        blocks.append(Block(f"{at}.input_layernorm", norm(width), f"{at}.{name}", layer))
-        blocks.append(Block(f"{at}.post_attention_layernorm", norm(width), f"{at}.mlp", mlp(index)))
+        at = f"model.layers.{index}"
+        for norm_name, part in (("input_layernorm", mixer), ("post_attention_layernorm", mlp)):
+            name, layer = part(index)
+            blocks.append(
+                Block(f"{at}.{norm_name}", norm(width), f"{at}.{name}".rstrip("."), layer)
+            )
     tied = config.tie_word_embeddings
     return Decoder(config.vocab_size, blocks, norm(width), rope, dtypes.model, tied_head=tied)

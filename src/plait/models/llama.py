@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from plait.layers.mlp import GatedMlp
+from plait.layers.mlp import Mlp
 from plait.layers.norm import RmsNorm
 from plait.models.decoder import Decoder, Dtypes
 from plait.models.family import Config, Family, attention_from, pre_norm_decoder, require, rope_from
@@ -21,7 +21,7 @@ def _build(config: Config, dtypes: Dtypes, *, head_norms: bool) -> Decoder:
         rope,
         norm,
         mixer=lambda _: ("self_attn", attention()),
-        mlp=lambda _: GatedMlp(*sizes, dtypes.model, bias=bias),
+        mlp=lambda _: ("mlp", Mlp(*sizes, dtypes.model, bias=bias)),
     )
 
 

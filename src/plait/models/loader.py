@@ -1,6 +1,7 @@
 """Fills a decoder from safetensors files, or with random numbers."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,11 +10,16 @@ from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
 from plait.errors import CheckpointError
+from plait.kernels.interface import FP8_BLOCK, Matrices
+from plait.kernels.reference.linear import dequantized
 from plait.layers.base import Weight
 from plait.models.decoder import Decoder
 from plait.models.family import Family
 
 _FLOAT_TYPES = ("F32", "BF16", "F16", "F64")
+_FP8_TYPE = "F8_E4M3"
+_SCALES = "_scale_inv"
+_STACKED = re.compile(rf"(.*\.experts)\.(\w+_proj)({_SCALES})?")
 
 
 class Stored(NamedTuple):
@@ -21,38 +27,39 @@ class Stored(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: str
+    part: tuple[int | slice, ...] = ()
+    """Which part of the tensor called `name` is meant. `shape` is that part's."""
+    scales: "Stored | None" = None
+    """For 8-bit values that the decoder keeps in its own dtype."""
 
 
 def find_weights(decoder: Decoder, family: Family, files: list[Path]) -> dict[str, Stored]:
     """Pair every weight of `decoder` with a stored tensor, reading only the files' headers."""
-    wanted, found = decoder.weights(), {}
-    for stored in _list_tensors(files):
-        name = stored.name
-        for published, own in family.renamed.items():
-            if name.startswith(published):
-                name = own + name.removeprefix(published)
-        # Some exports keep a copy of a tied head, or the RoPE rates that follow from the config.
-        derived = name == "lm_head.weight" or name.endswith(".rotary_emb.inv_freq")
-        if name in found:
-            raise CheckpointError(f"The checkpoint has the weight {name} twice.")
-        if name in wanted or not (derived or name.startswith(family.unused)):
-            found[name] = stored
+    wanted, found, unused = decoder.weights(), {}, family.unused + decoder.unused
+    for whole in _list_tensors(files):
+        for name, stored in _separated(family.own_name(whole.name), whole):
+            # Some exports keep a copy of a tied head, or RoPE rates that follow from the config.
+            derived = name == "lm_head.weight" or name.endswith(".rotary_emb.inv_freq")
+            if name in found:
+                raise CheckpointError(f"The checkpoint has the weight {name} twice.")
+            if name in wanted or not (derived or name.startswith(unused)):
+                found[name] = stored
+    for name in wanted.keys() & found.keys():
+        scales = name + _SCALES
+        if found[name].dtype == _FP8_TYPE and scales in found and scales not in wanted:
+            found[name] = found[name]._replace(scales=found.pop(scales))
     problems = [
         _listed("lacks", [name for name in wanted if name not in found]),
-        _listed("has unexpected", [found[name].name for name in found if name not in wanted]),
+        _listed("has unexpected", {found[name].name for name in found if name not in wanted}),
     ]
     if any(problems):
         raise CheckpointError(f"The checkpoint {' and '.join(filter(None, problems))}.")
     for name, stored in found.items():
-        if stored.dtype not in _FLOAT_TYPES:
-            raise CheckpointError(
-                f"{stored.name} is stored as {stored.dtype}; quantized weights are not supported."
-            )
-        if stored.shape != wanted[name].target.shape:
-            raise CheckpointError(
-                f"{stored.name} has shape {list(stored.shape)}, but config.json implies "
-                f"{list(wanted[name].target.shape)}."
-            )
+        narrow = stored.scales or wanted[name].target.dtype == torch.float8_e4m3fn
+        _check(stored, wanted[name].shape, (_FP8_TYPE,) if narrow else _FLOAT_TYPES)
+        if stored.scales:
+            blocks = tuple(-(-size // FP8_BLOCK) for size in stored.shape)
+            _check(stored.scales, blocks, _FLOAT_TYPES)
     return found
 
 
@@ -64,7 +71,7 @@ def load_weights(decoder: Decoder, found: dict[str, Stored]) -> None:
             with safe_open(file, "pt") as tensors:
                 for name, stored in found.items():
                     if stored.file == file:
-                        _fill(weights[name], tensors.get_tensor(stored.name))
+                        _fill(weights[name], _read(tensors, stored))
                         progress.update(weights[name].target.nbytes)
 
 
@@ -72,8 +79,48 @@ def load_dummy_weights(decoder: Decoder) -> None:
     device = decoder.embedding.device
     generator = torch.Generator(device).manual_seed(0)
     for weight in decoder.weights().values():
-        values = torch.empty_like(weight.target)
-        _fill(weight, values.normal_(weight.dummy_mean, 0.02, generator=generator))
+        dtype = weight.target.dtype if weight.target.itemsize > 1 else torch.bfloat16
+        values = torch.empty(weight.shape, dtype=dtype, device=device)
+        _fill(weight, values.normal_(weight.dummy_mean, weight.dummy_std, generator=generator))
+
+
+def _separated(name: str, stored: Stored) -> Iterator[tuple[str, Stored]]:
+    """Experts that are stacked, and gates that are joined to their `up_proj`, one by one."""
+    stacked = _STACKED.fullmatch(name)
+    if stacked and len(stored.shape) == 3:
+        experts, projection, suffix = stacked.groups("")
+        for index in range(stored.shape[0]):
+            one = stored._replace(shape=stored.shape[1:], part=(index,))
+            yield from _separated(f"{experts}.{index}.{projection}.weight{suffix}", one)
+    elif ".gate_up_proj." in name and stored.shape and stored.shape[0] % 2 == 0:
+        rows = stored.shape[0] // 2
+        for half, first in ((".gate_proj.", 0), (".up_proj.", rows)):
+            part = *stored.part, slice(first, first + rows)
+            one = stored._replace(shape=(rows, *stored.shape[1:]), part=part)
+            yield name.replace(".gate_up_proj.", half), one
+    else:
+        yield name, stored
+
+
+def _check(stored: Stored, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:
+    if stored.dtype not in dtypes:
+        raise CheckpointError(
+            f"{stored.name} is stored as {stored.dtype}, but config.json implies "
+            f"{' or '.join(dtypes)}."
+        )
+    if stored.shape != shape:
+        raise CheckpointError(
+            f"{stored.name} has {'parts of ' if stored.part else ''}shape {list(stored.shape)}, "
+            f"but config.json implies {list(shape)}."
+        )
+
+
+def _read(tensors: safe_open, stored: Stored) -> torch.Tensor:
+    values = tensors.get_tensor(stored.name)[stored.part]
+    if stored.scales is None:
+        return values
+    with safe_open(stored.scales.file, "pt") as others:
+        return dequantized(Matrices(values, _read(others, stored.scales).float()), torch.float32)
 
 
 def _fill(weight: Weight, stored: torch.Tensor) -> None:

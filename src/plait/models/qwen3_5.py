@@ -1,21 +1,58 @@
-"""Qwen3.5 dense: gated delta net, with gated attention in every few layers."""
+"""Qwen3.5 and Qwen3-Next: gated delta net, with gated attention in every few layers."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
+from plait.kernels.interface import Routing
 from plait.layers.base import Layer
 from plait.layers.gdn import DeltaShape, GatedDeltaNet
-from plait.layers.mlp import GatedMlp
+from plait.layers.mlp import Mlp
+from plait.layers.moe import ExpertShape, Moe
 from plait.layers.norm import RmsNorm
 from plait.models.decoder import Decoder, Dtypes
-from plait.models.family import Config, Family, attention_from, pre_norm_decoder, require, rope_from
+from plait.models.family import (
+    Config,
+    Family,
+    attention_from,
+    pre_norm_decoder,
+    require,
+    require_multiple,
+    rope_from,
+    top_k_of,
+)
 
 
-def _build(config: Config, dtypes: Dtypes) -> Decoder:
+def _dense(config: Config, dtypes: Dtypes, index: int) -> Layer:
+    return Mlp(config.hidden_size, config.intermediate_size, dtypes.model)
+
+
+def _sparse(config: Config, dtypes: Dtypes, index: int) -> Layer:
+    width, count = config.hidden_size, config.num_experts
+    shape = ExpertShape(count, config.moe_intermediate_size)
+    routing = Routing(top_k_of(config, count), getattr(config, "norm_topk_prob", True))
+    shared = Mlp(width, config.shared_expert_intermediate_size, dtypes.model)
+    return Moe(width, shape, routing, dtypes.model, shared=shared, shared_gate=True)
+
+
+def _mostly_sparse(config: Config, dtypes: Dtypes, index: int) -> Layer:
+    skipped = index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
+    return (_dense if skipped or not config.num_experts else _sparse)(config, dtypes, index)
+
+
+def _build(
+    config: Config,
+    dtypes: Dtypes,
+    *,
+    mlp: Callable[[Config, Dtypes, int], Layer],
+    interleaved: bool = False,
+) -> Decoder:
     require(config, "attn_output_gate", True)
+    require_multiple(config, "linear_num_value_heads", "linear_num_key_heads")
     width, eps = config.hidden_size, config.rms_norm_eps
     norm = partial(RmsNorm, eps=eps, zero_centred=True)
     # Text has one position on all three axes of the multimodal RoPE, which makes it the plain one.
-    rope = rope_from(config, config.rope_parameters.get("partial_rotary_factor", 1.0))
+    rope = rope_from(config, partial=True)
     shape = DeltaShape(
         config.linear_num_key_heads,
         config.linear_key_head_dim,
@@ -26,18 +63,21 @@ def _build(config: Config, dtypes: Dtypes) -> Decoder:
 
     def mixer(index: int) -> tuple[str, Layer]:
         if config.layer_types[index] == "linear_attention":
-            return "linear_attn", GatedDeltaNet(width, shape, eps, dtypes.model, dtypes.state)
+            return "linear_attn", GatedDeltaNet(
+                width, shape, eps, dtypes.model, dtypes.state, interleaved=interleaved
+            )
         return "self_attn", attention_from(config, rope, dtypes, head_norm=norm, gated=True)
 
-    def mlp(_: int) -> Layer:
-        return GatedMlp(width, config.intermediate_size, dtypes.model)
-
-    return pre_norm_decoder(config, dtypes, rope, norm, mixer, mlp)
+    return pre_norm_decoder(
+        config, dtypes, rope, norm, mixer, lambda index: ("mlp", mlp(config, dtypes, index))
+    )
 
 
 QWEN3_5 = Family(
-    _build,
-    layer_kinds=("linear_attention", "full_attention"),
+    partial(_build, mlp=_dense),
+    layer_kinds={"layer_types": ("linear_attention", "full_attention")},
     renamed={"model.language_model.": "model."},
     unused=("model.visual.", "mtp."),
 )
+QWEN3_5_MOE = replace(QWEN3_5, build=partial(_build, mlp=_sparse))
+QWEN3_NEXT = replace(QWEN3_5, build=partial(_build, mlp=_mostly_sparse, interleaved=True))

@@ -7,15 +7,31 @@ from transformers import AutoConfig
 from plait.config.checkpoint import Checkpoint
 from plait.errors import CheckpointError
 from plait.models.decoder import Decoder, Dtypes
+from plait.models.deepseek_v3 import DEEPSEEK_V3
+from plait.models.falcon_h1 import FALCON_H1
 from plait.models.family import Config, Family
+from plait.models.glm4_moe import GLM4_MOE
+from plait.models.granite import GRANITE_HYBRID
+from plait.models.lfm2 import LFM2
 from plait.models.llama import LLAMA, QWEN3
-from plait.models.qwen3_5 import QWEN3_5
+from plait.models.nemotron_h import NEMOTRON_H
+from plait.models.quantization import quantize, scheme_of
+from plait.models.qwen3_5 import QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT
 
 FAMILIES: dict[str, Family] = {
+    "deepseek_v3": DEEPSEEK_V3,
+    "falcon_h1": FALCON_H1,
+    "glm4_moe": GLM4_MOE,
+    "granitemoehybrid": GRANITE_HYBRID,
+    "lfm2": LFM2,
     "llama": LLAMA,
+    "nemotron_h": NEMOTRON_H,
     "qwen3": QWEN3,
     "qwen3_5": QWEN3_5,
     "qwen3_5_text": QWEN3_5,
+    "qwen3_5_moe": QWEN3_5_MOE,
+    "qwen3_5_moe_text": QWEN3_5_MOE,
+    "qwen3_next": QWEN3_NEXT,
 }
 
 
@@ -28,32 +44,48 @@ def family_of(checkpoint: Checkpoint) -> Family:
     return FAMILIES[model_type]
 
 
-def build_decoder(checkpoint: Checkpoint, dtypes: Dtypes) -> Decoder:
-    """The model's structure, with no memory behind it. Needs only config.json."""
-    family = family_of(checkpoint)
-    quantization = checkpoint.setting("quantization_config")
-    if quantization:
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise CheckpointError(
-            f"quantization_config asks for {method or quantization!r} weights, which are not "
-            "supported. Supported: float32, bfloat16 and float16 checkpoints."
-        )
-    for kind in checkpoint.setting("layer_types") or ():
-        if kind not in family.layer_kinds:
-            raise CheckpointError(
-                f"layer_types has the unknown layer kind {kind!r}. "
-                f"Supported: {', '.join(family.layer_kinds)}."
-            )
-    return family.build(_text_config(checkpoint), dtypes)
+def build_decoder(checkpoint: Checkpoint, dtypes: Dtypes, *, sizing_only: bool = False) -> Decoder:
+    """The model's structure, with no memory behind it. Needs only config.json.
+
+    With `sizing_only`, weight formats that cannot be run are accepted if their size is known.
+    """
+    family, scheme = family_of(checkpoint), scheme_of(checkpoint, sizing_only)
+    _check_layer_kinds(checkpoint, family)
+    decoder = family.build(_text_config(checkpoint), dtypes)
+    if scheme:
+        quantize(decoder, family, scheme)
+    return decoder
+
+
+def _check_layer_kinds(checkpoint: Checkpoint, family: Family) -> None:
+    for key, supported in family.layer_kinds.items():
+        kinds = checkpoint.setting(key) or ()
+        for kind in kinds if isinstance(kinds, list | tuple | str) else [kinds]:
+            if kind not in supported:
+                raise CheckpointError(
+                    f"{key} has the unknown layer kind {kind!r}. Supported: {', '.join(supported)}."
+                )
+
+
+def _with_floats(value: Any) -> Any:
+    """JSON has no infinity, so transformers writes `{"__float__": "Infinity"}`."""
+    if isinstance(value, list):
+        return [_with_floats(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"__float__"}:
+        return float(value["__float__"])
+    return {key: _with_floats(item) for key, item in value.items()}
 
 
 def _text_config(checkpoint: Checkpoint) -> Config:
-    # A copy, because transformers edits nested dictionaries in place.
-    fields: dict[str, Any] = checkpoint.copy_of_config()
     try:
+        # A copy, because transformers edits nested dictionaries in place.
+        fields = _with_floats(checkpoint.copy_of_config())
         config = AutoConfig.for_model(fields.pop("model_type"), **fields).get_text_config()
     except Exception as error:  # Its validators raise types of their own.
         raise CheckpointError(f"config.json is not valid: {error}") from error
     # Nested checkpoints may say this only at the top, which is where transformers reads it.
-    config.tie_word_embeddings = fields.get("tie_word_embeddings", config.tie_word_embeddings)
+    if "text_config" in fields:
+        config.tie_word_embeddings = fields.get("tie_word_embeddings", config.tie_word_embeddings)
     return config

@@ -3,17 +3,26 @@
 from plait.kernels.gpu.attention import paged_attention
 from plait.kernels.gpu.conv import causal_conv
 from plait.kernels.gpu.delta import gated_delta_rule
+from plait.kernels.gpu.experts import expert_mlp, fp8_linear
+from plait.kernels.gpu.latent import latent_attention
+from plait.kernels.gpu.mamba import selective_scan
 from plait.kernels.gpu.pointwise import gated_rms_norm, rms_norm, silu_gate
 from plait.kernels.gpu.rope import rotate_and_store
+from plait.kernels.gpu.routing import route
 from plait.kernels.gpu.sampling import pick_tokens
 
 __all__ = [
     "causal_conv",
+    "expert_mlp",
+    "fp8_linear",
     "gated_delta_rule",
     "gated_rms_norm",
+    "latent_attention",
     "paged_attention",
     "pick_tokens",
     "rms_norm",
     "rotate_and_store",
+    "route",
+    "selective_scan",
     "silu_gate",
 ]

@@ -8,8 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from plait.kernels.gpu.matmul import dot, padded
+from plait.kernels.gpu.softmax import empty_partials, fold, merge_splits, split_span
 from plait.kernels.interface import KvPages
-from plait.kernels.layout import QUERY_TILE_TOKENS, SPLIT_UNIT_TOKENS, Layout
+from plait.kernels.layout import QUERY_TILE_TOKENS, Layout
 
 
 @triton.jit
@@ -29,15 +30,12 @@ def _attend(
         inside = columns < SIZE
         if MASKED:
             inside = inside & (first + offsets < end)[:, None]
-        scores = dot(queries, tl.trans(tl.load(keys + at + within, inside, other=0.0)))
+        tile = tl.load(keys + at + within, inside, other=0.0).to(queries.dtype)
+        scores = dot(queries, tl.trans(tile))
         if MASKED:
             scores = tl.where(first + offsets[None, :] <= last_seen, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        shares = tl.exp2(scores * scale - new_peak[:, None])
-        kept = tl.exp2(peak - new_peak)
-        tile = tl.load(values + at + within, inside, other=0.0)
-        total = dot(shares.to(tile.dtype), tile, total * kept[:, None])
-        weight, peak = weight * kept + tl.sum(shares, 1), new_peak
+        tile = tl.load(values + at + within, inside, other=0.0).to(queries.dtype)
+        total, weight, peak = fold(total, weight, peak, scores, scale, tile)
     return total, weight, peak
 
 
@@ -46,18 +44,13 @@ def _decode_splits(
     query, keys, values, partials, log_weights, page_table, rows, positions,
     split_offsets, split_owners, scale, page_stride, table_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    TILE: tl.constexpr, UNIT: tl.constexpr, BLOCK_GROUP: tl.constexpr, BLOCK: tl.constexpr,
+    TILE: tl.constexpr, BLOCK_GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     split, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     owner = tl.load(split_owners + split)
     if owner < 0:
         return
-    first_split = tl.load(split_offsets + owner)
-    num_splits = tl.load(split_offsets + owner + 1) - first_split
-    length = tl.load(positions + owner) + 1
-    units = tl.cdiv(length, UNIT)
-    begin = (split - first_split) * units // num_splits * UNIT
-    end = tl.minimum((split - first_split + 1) * units // num_splits * UNIT, length)
+    begin, end = split_span(split, split_offsets + owner, tl.load(positions + owner) + 1)
 
     members, columns = tl.arange(0, BLOCK_GROUP), tl.arange(0, BLOCK)[None, :]
     heads, real = kv_head * (HEADS // KV_HEADS) + members, members < HEADS // KV_HEADS
@@ -73,31 +66,6 @@ def _decode_splits(
     at = split * HEADS + heads
     tl.store(partials + at[:, None] * SIZE + columns, total / weight[:, None], inside)
     tl.store(log_weights + at, peak + tl.log2(weight), real)
-
-
-@triton.jit
-def _merge_splits(
-    partials, log_weights, gate, out, split_offsets, gate_token_stride, gate_head_stride,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    token, head, columns = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
-    end = tl.load(split_offsets + token + 1)
-    total, weight, peak = tl.zeros([BLOCK], tl.float32), 0.0, -float("inf")
-    for first in range(tl.load(split_offsets + token), end, BLOCK_SPLITS):
-        splits = first + tl.arange(0, BLOCK_SPLITS)
-        at, real = splits * HEADS + head, splits < end
-        logs = tl.load(log_weights + at, real, other=-float("inf"))
-        inside = real[:, None] & (columns < SIZE)[None, :]
-        parts = tl.load(partials + at[:, None] * SIZE + columns[None, :], inside, other=0.0)
-        new_peak = tl.maximum(peak, tl.max(logs))
-        shares, kept = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
-        total = total * kept + tl.sum(parts * shares[:, None], 0)
-        weight, peak = weight * kept + tl.sum(shares), new_peak
-    total /= weight
-    if gate is not None:
-        gates = gate + token * gate_token_stride + head * gate_head_stride + columns
-        total *= tl.sigmoid(tl.load(gates, columns < SIZE).to(tl.float32))
-    tl.store(out + (token * HEADS + head) * SIZE + columns, total, columns < SIZE)
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -156,18 +124,12 @@ def paged_attention(
     gate_strides = (0, 0) if gate is None else gate.stride()[:2]
     shape = heads, kv_heads, size, page_size, tile
     if layout.num_decodes:
-        num_splits = len(layout.split_owners)
-        partials = query.new_empty(num_splits, heads, size, dtype=torch.float32)
-        log_weights = query.new_empty(num_splits, heads, dtype=torch.float32)
-        _decode_splits[(num_splits * kv_heads,)](
-            query, *pages, partials, log_weights, *where, layout.split_offsets,
-            layout.split_owners, *strides, *shape, SPLIT_UNIT_TOKENS, padded(heads // kv_heads),
-            block, num_warps=4, num_stages=3,
+        partials = empty_partials(out, layout)
+        _decode_splits[(len(layout.split_owners) * kv_heads,)](
+            query, *pages, *partials, *where, layout.split_offsets, layout.split_owners, *strides,
+            *shape, padded(heads // kv_heads), block, num_warps=4, num_stages=3,
         )  # fmt: skip
-        _merge_splits[layout.num_decodes, heads](
-            partials, log_weights, gate, out, layout.split_offsets, *gate_strides,
-            heads, size, 16, block,
-        )  # fmt: skip
+        merge_splits(*partials, gate, out, layout)
     if layout.num_prefills:
         block_queries = 32 if wide else QUERY_TILE_TOKENS
         _prefill[len(layout.query_tiles) * heads, QUERY_TILE_TOKENS // block_queries](

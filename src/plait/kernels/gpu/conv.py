@@ -28,9 +28,18 @@ def _save(x, history, resumes, state, count, live, x_stride, CHANNELS, KEPT: tl.
 
 
 @triton.jit
+def _activated(total, bias, channels, live, SILU: tl.constexpr):
+    if bias is not None:
+        total += tl.load(bias + channels, live)
+    if SILU:
+        total *= tl.sigmoid(total)
+    return total
+
+
+@triton.jit
 def _decode(
-    x, taps, states, out, sources, targets, x_stride, state_stride,
-    CHANNELS: tl.constexpr, KEPT: tl.constexpr, BLOCK: tl.constexpr,
+    x, taps, bias, states, out, sources, targets, x_stride, state_stride,
+    CHANNELS: tl.constexpr, KEPT: tl.constexpr, SILU: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -45,15 +54,16 @@ def _decode(
     total = tl.zeros([BLOCK], tl.float32)
     for row in tl.static_range(KEPT + 1):
         total += window[row].to(tl.float32) * tl.load(taps + row * CHANNELS + channels, live)
-    tl.store(out + token * CHANNELS + channels, total * tl.sigmoid(total), live)
+    tl.store(out + token * CHANNELS + channels, _activated(total, bias, channels, live, SILU), live)
     for row in tl.static_range(KEPT):
         tl.store(state + row * CHANNELS, window[row + 1], live)
 
 
 @triton.jit(do_not_specialize=["num_decodes"])
 def _prefill(
-    x, taps, states, out, sources, token_offsets, pieces, num_decodes, x_stride, state_stride,
-    CHANNELS: tl.constexpr, KEPT: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+    x, taps, bias, states, out, sources, token_offsets, pieces, num_decodes, x_stride, state_stride,
+    CHANNELS: tl.constexpr, KEPT: tl.constexpr, SILU: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):  # fmt: skip
     piece = pieces + 4 * tl.program_id(0)
     first, length, prefill = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2)
@@ -76,7 +86,7 @@ def _prefill(
                 window.to(tl.float32) * tl.load(taps + row * CHANNELS + channels, live)[None, :]
             )
         at = (first + steps).to(tl.int64) * CHANNELS + channels[None, :]
-        tl.store(out + at, total * tl.sigmoid(total), inside)
+        tl.store(out + at, _activated(total, bias, channels, live, SILU), inside)
     snapshot = tl.load(piece + 3)
     if snapshot > 0:
         state = states + snapshot.to(tl.int64) * state_stride + channels
@@ -104,7 +114,14 @@ def _finish_prefill(
     )  # fmt: skip
 
 
-def causal_conv(x: Tensor, taps: Tensor, states: Tensor, layout: Layout) -> Tensor:
+def causal_conv(
+    x: Tensor,
+    taps: Tensor,
+    states: Tensor,
+    layout: Layout,
+    bias: Tensor | None = None,
+    silu: bool = True,
+) -> Tensor:
     out, (_, kept, channels) = x.new_empty(x.shape), states.shape
     shape = x.stride(0), states.stride(0), channels, kept
     # With one warp to a program no two warps hold the same channel, so in-place writes are safe.
@@ -112,12 +129,13 @@ def causal_conv(x: Tensor, taps: Tensor, states: Tensor, layout: Layout) -> Tens
     blocks = triton.cdiv(channels, block)
     if layout.num_decodes:
         _decode[layout.num_decodes, blocks](
-            x, taps, states, out, layout.sources, layout.targets, *shape, block, num_warps=1
-        )
+            x, taps, bias, states, out, layout.sources, layout.targets, *shape, silu, block,
+            num_warps=1,
+        )  # fmt: skip
     if layout.num_prefills:
         _prefill[len(layout.pieces), blocks](
-            x, taps, states, out, layout.sources, layout.token_offsets, layout.pieces,
-            layout.num_decodes, *shape, 8, block,
+            x, taps, bias, states, out, layout.sources, layout.token_offsets, layout.pieces,
+            layout.num_decodes, *shape, silu, 8, block,
         )  # fmt: skip
         _finish_prefill[layout.num_prefills, blocks](
             x, states, layout.sources, layout.targets, layout.token_offsets, layout.num_decodes,

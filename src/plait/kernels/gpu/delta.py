@@ -6,20 +6,14 @@ import triton.language as tl
 from torch import Tensor
 
 from plait.kernels.gpu.matmul import dot, padded
+from plait.kernels.gpu.recurrence import softplus, step_rows
 from plait.kernels.interface import DeltaGates
 from plait.kernels.layout import PIECE_TOKENS, Layout
-
-# Many single-warp programs keep the most loads in flight, and need no barrier.
-_STEP_ROWS = 4
 
 
 @triton.jit
 def _log_decay(decay, rate, bias):
-    x = decay.to(tl.float32) + bias
-    small = tl.exp(-tl.abs(x))
-    # log(1 + small) loses a tiny `small` altogether, and heads with long memory live there.
-    rest = tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
-    return -rate * (tl.maximum(x, 0.0) + rest)
+    return -rate * softplus(decay.to(tl.float32) + bias)
 
 
 @triton.jit
@@ -172,9 +166,10 @@ def gated_delta_rule(
     out, block_key = value.new_empty(value.shape), padded(key_size)
     shape = key_heads, heads, key_size, value_size, block_key
     if layout.num_decodes:
-        _step[triton.cdiv(value_size, _STEP_ROWS), heads, layout.num_decodes](
+        rows = step_rows(states)
+        _step[triton.cdiv(value_size, rows), heads, layout.num_decodes](
             query, key, value, *gates, states, out, layout.sources, layout.targets,
-            token_stride, gate_stride, states.stride(0), *shape, _STEP_ROWS, num_warps=1,
+            token_stride, gate_stride, states.stride(0), *shape, rows, num_warps=1,
         )  # fmt: skip
     if layout.num_prefills:
         num_pieces, wide = len(layout.pieces), value.dtype == torch.float32

@@ -32,6 +32,7 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float, update: Tensor | None = None) 
 @triton.jit
 def _gated_rms_norm(
     x, gate, gain, out, eps, gate_stride,
+    GAIN_STRIDE: tl.constexpr, GATE_FIRST: tl.constexpr,
     HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -40,18 +41,24 @@ def _gated_rms_norm(
     inside, within = (heads < HEADS) & (columns < SIZE), heads * SIZE + columns
     wide = tl.load(x + token * HEADS * SIZE + within, inside, other=0.0).to(tl.float32)
     gates = tl.load(gate + token * gate_stride + within, inside, other=0.0).to(tl.float32)
-    gains = tl.load(gain + columns, columns < SIZE)
-    wide *= tl.rsqrt(tl.sum(wide * wide, 1) / SIZE + eps)[:, None]
-    tl.store(out + token * HEADS * SIZE + within, wide * gains * gates * tl.sigmoid(gates), inside)
+    gains = tl.load(gain + heads * GAIN_STRIDE + columns, inside)
+    gated = wide * gates * tl.sigmoid(gates)
+    measured = gated if GATE_FIRST else wide
+    scale = tl.rsqrt(tl.sum(measured * measured, 1) / SIZE + eps)[:, None]
+    tl.store(out + token * HEADS * SIZE + within, gated * scale * gains, inside)
 
 
-def gated_rms_norm(x: Tensor, gate: Tensor, gain: Tensor, eps: float) -> Tensor:
+def gated_rms_norm(
+    x: Tensor, gate: Tensor, gain: Tensor, eps: float, gate_first: bool = False
+) -> Tensor:
     tokens, heads, size = x.shape
     assert x.is_contiguous() and gate[0].is_contiguous()
     out, block = torch.empty_like(x), triton.next_power_of_2(size)
     block_heads = max(1, 2048 // block)
-    grid = tokens, triton.cdiv(heads, block_heads)
-    _gated_rms_norm[grid](x, gate, gain, out, eps, gate.stride(0), heads, size, block_heads, block)
+    _gated_rms_norm[tokens, triton.cdiv(heads, block_heads)](
+        x, gate, gain, out, eps, gate.stride(0), size if gain.ndim == 2 else 0, gate_first,
+        heads, size, block_heads, block,
+    )  # fmt: skip
     return out
 
 

@@ -4,56 +4,70 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from plait.kernels.interface import HeadNorms, KvPages
+from plait.kernels.interface import FP8_MAX, HeadNorms, KvPages
 from plait.kernels.layout import Layout
 
 _BLOCK_TOKENS = 8
+_FP8_MAX = tl.constexpr(FP8_MAX)
 
 
 @triton.jit
-def _rotated(heads, gain, eps, angles, live, columns, SIZE: tl.constexpr, HALF: tl.constexpr):
-    """`heads` and `angles` point at the first element of each token's row."""
-    inside, turning = live & (columns < SIZE), live & (columns < 2 * HALF)
-    lower = columns < HALF
-    partners = tl.where(lower, columns + HALF, columns - HALF)
-    x = tl.load(heads + columns, inside, other=0.0).to(tl.float32)
-    partner = tl.load(heads + partners, turning, other=0.0).to(tl.float32)
+def _rotated(
+    heads, gain, eps, rotations, position, live, columns, SIZE: tl.constexpr, HALF: tl.constexpr
+):
+    """`heads` points at the first element of each token's row."""
+    x = tl.load(heads + columns, live & (columns < SIZE), other=0.0).to(tl.float32)
     if gain is not None:
         scale = tl.rsqrt(tl.sum(x * x, 1) / SIZE + eps)[:, None]
         x *= scale * tl.load(gain + columns, columns < SIZE, other=0.0)
-        partner *= scale * tl.load(gain + partners, columns < 2 * HALF, other=0.0)
-    cos = tl.load(angles + columns % HALF, turning, other=1.0)
-    sin = tl.load(angles + HALF + columns % HALF, turning, other=0.0)
-    return x * cos + tl.where(lower, -partner, partner) * sin
+    if rotations is not None:
+        turning, lower = live & (columns < 2 * HALF), columns < HALF
+        partners = tl.where(lower, columns + HALF, columns - HALF)
+        partner = tl.load(heads + partners, turning, other=0.0).to(tl.float32)
+        if gain is not None:
+            partner *= scale * tl.load(gain + partners, columns < 2 * HALF, other=0.0)
+        angles = rotations + position * 2 * HALF + columns % HALF
+        cos, sin = tl.load(angles, turning, other=1.0), tl.load(angles + HALF, turning, other=0.0)
+        x = x * cos + tl.where(lower, -partner, partner) * sin
+    return x
+
+
+@triton.jit
+def _store(cells, x, inside):
+    if cells.dtype.element_ty == tl.float8e4nv:
+        x = tl.clamp(x.to(tl.float32), -_FP8_MAX, _FP8_MAX)
+    tl.store(cells, x.to(cells.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "table_stride"])
 def _rotate_and_store(
     query, key, value, out, query_gain, key_gain, eps, rotations, keys, values,
-    page_table, rows, positions, num_tokens, token_stride, query_stride, page_stride, table_stride,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
-    PAGE: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+    page_table, rows, positions, num_tokens, query_stride, query_head_stride, key_stride,
+    value_stride, page_stride, table_stride,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, VALUE: tl.constexpr,
+    HALF: tl.constexpr, PAGE: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK_VALUE: tl.constexpr,
 ):  # fmt: skip
     tokens = (tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None]
     head, columns = tl.program_id(1), tl.arange(0, BLOCK)[None, :]
     live = tokens < num_tokens
     inside = live & (columns < SIZE)
     position = tl.load(positions + tokens, live, other=0)
-    angles = rotations + position * 2 * HALF
     if head < HEADS:
-        own = query + tokens * token_stride + head * query_stride
-        turned = _rotated(own, query_gain, eps, angles, live, columns, SIZE, HALF)
+        own = query + tokens * query_stride + head * query_head_stride
+        turned = _rotated(own, query_gain, eps, rotations, position, live, columns, SIZE, HALF)
         tl.store(out + (tokens * HEADS + head) * SIZE + columns, turned, inside)
     else:
         row = tl.load(rows + tokens, live, other=0)
         slot = tl.load(page_table + row * table_stride + position // PAGE, live, other=0)
-        source = tokens * token_stride + (head - HEADS) * SIZE
-        target = (
-            slot.to(tl.int64) * page_stride + (position % PAGE * KV_HEADS + head - HEADS) * SIZE
-        )
-        turned = _rotated(key + source, key_gain, eps, angles, live, columns, SIZE, HALF)
-        tl.store(keys + target + columns, turned, inside)
-        tl.store(values + target + columns, tl.load(value + source + columns, inside), inside)
+        kv_head = head - HEADS
+        page, place = slot.to(tl.int64) * page_stride, position % PAGE * KV_HEADS + kv_head
+        own = key + tokens * key_stride + kv_head * SIZE
+        turned = _rotated(own, key_gain, eps, rotations, position, live, columns, SIZE, HALF)
+        _store(keys + page + place * SIZE + columns, turned, inside)
+        vs = tl.arange(0, BLOCK_VALUE)[None, :]
+        copied = tl.load(value + tokens * value_stride + kv_head * VALUE + vs, live & (vs < VALUE))
+        _store(values + page + place * VALUE + vs, copied, live & (vs < VALUE))
 
 
 def rotate_and_store(
@@ -66,16 +80,13 @@ def rotate_and_store(
     layout: Layout,
 ) -> Tensor:
     tokens, heads, size = query.shape
-    _, page_size, kv_heads, _ = pages.keys.shape
-    assert tokens == 1 or query.stride(0) == key.stride(0) == value.stride(0), (
-        "one fused projection"
-    )
-    out = query.new_empty(query.shape)
+    _, page_size, kv_heads, value_size = pages.values.shape
+    out, half = query.new_empty(query.shape), rotations.shape[1] // 2
     _rotate_and_store[triton.cdiv(tokens, _BLOCK_TOKENS), heads + kv_heads](
-        query, key, value, out, *(norms or (None, None, 0.0)), rotations, *pages,
-        layout.page_table, layout.rows, layout.positions, tokens,
-        query.stride(0), query.stride(1), pages.keys.stride(0), layout.page_table.stride(0),
-        heads, kv_heads, size, rotations.shape[1] // 2,
-        page_size, _BLOCK_TOKENS, triton.next_power_of_2(size),
+        query, key, value, out, *(norms or (None, None, 0.0)), rotations if half else None, *pages,
+        layout.page_table, layout.rows, layout.positions, tokens, *query.stride()[:2],
+        key.stride(0), value.stride(0), pages.keys.stride(0), layout.page_table.stride(0),
+        heads, kv_heads, size, value_size, half, page_size, _BLOCK_TOKENS,
+        triton.next_power_of_2(size), triton.next_power_of_2(value_size),
     )  # fmt: skip
     return out

@@ -1,17 +1,24 @@
 """Plain PyTorch kernels: the definition of each operation, and the CPU path."""
 
-from plait.kernels.reference.attention import paged_attention, rotate_and_store
+from plait.kernels.reference.attention import latent_attention, paged_attention, rotate_and_store
+from plait.kernels.reference.experts import expert_mlp, route
+from plait.kernels.reference.linear import fp8_linear
 from plait.kernels.reference.pointwise import gated_rms_norm, rms_norm, silu_gate
-from plait.kernels.reference.recurrent import causal_conv, gated_delta_rule
+from plait.kernels.reference.recurrent import causal_conv, gated_delta_rule, selective_scan
 from plait.kernels.reference.sampling import pick_tokens
 
 __all__ = [
     "causal_conv",
+    "expert_mlp",
+    "fp8_linear",
     "gated_delta_rule",
     "gated_rms_norm",
+    "latent_attention",
     "paged_attention",
     "pick_tokens",
     "rms_norm",
     "rotate_and_store",
+    "route",
+    "selective_scan",
     "silu_gate",
 ]

@@ -1,12 +1,17 @@
 """Rotary embedding and attention over pages."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from plait.kernels.interface import HeadNorms, KvPages
+from plait.kernels.interface import FP8_MAX, HeadNorms, KvPages
 from plait.kernels.layout import Layout, Prefill
 from plait.kernels.reference.pointwise import normalised
+
+Read = Callable[[Tensor, int], tuple[Tensor, Tensor]]
+"""From a row of page slots per sequence, and a length, to keys and values."""
 
 
 def rotate_and_store(
@@ -30,34 +35,60 @@ def rotate_and_store(
     page_size = pages.keys.shape[1]
     slots = layout.page_table[layout.rows, layout.positions // page_size]
     offsets = layout.positions % page_size
-    pages.keys[slots, offsets], pages.values[slots, offsets] = key, value
+    for array, new in zip(pages, (key, value), strict=True):
+        if array.dtype == torch.float8_e4m3fn:
+            new = new.clamp(-FP8_MAX, FP8_MAX)
+        array[slots, offsets] = new.to(array.dtype)
     return query
 
 
 def paged_attention(
     query: Tensor, pages: KvPages, scale: float, gate: Tensor | None, layout: Layout
 ) -> Tensor:
-    out = query.new_empty(query.shape)
-    for group in layout.decode_groups:
-        rows, positions = layout.rows[group], layout.positions[group]
-        out[group] = _decode(query[group], pages, scale, layout.page_table[rows], positions)
-    for prefill in layout.prefills:
-        table = layout.page_table[prefill.row, None]
-        out[prefill.tokens] = _prefill(query[prefill.tokens], pages, scale, table, prefill)
+    def read(table: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        return _gather(pages, table, length, query.dtype)
+
+    out = _attend(query, read, query.shape[2], scale, layout)
     return out if gate is None else (out * gate.float().sigmoid()).to(out.dtype)
 
 
-def _gather(array: Tensor, table: Tensor, length: int) -> Tensor:
-    """[sequences, length, heads, size], from one row of page slots per sequence."""
-    slots = table[:, : -(-length // array.shape[1])]
-    return array.index_select(0, slots.flatten()).view(len(table), -1, *array.shape[2:])[:, :length]
-
-
-def _decode(
-    query: Tensor, pages: KvPages, scale: float, table: Tensor, positions: Tensor
+def latent_attention(
+    query: Tensor, latent_query: Tensor, pages: KvPages, scale: float, layout: Layout
 ) -> Tensor:
+    def read(table: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        keys, values = _gather(pages, table, length, query.dtype)
+        return torch.cat([keys, values], dim=-1), values
+
+    whole = torch.cat([query, latent_query], dim=-1)
+    return _attend(whole, read, latent_query.shape[2], scale, layout)
+
+
+def _attend(query: Tensor, read: Read, value_size: int, scale: float, layout: Layout) -> Tensor:
+    out = query.new_empty(*query.shape[:2], value_size)
+    for group in layout.decode_groups:
+        rows, positions = layout.rows[group], layout.positions[group]
+        out[group] = _decode(query[group], read, scale, layout.page_table[rows], positions)
+    for prefill in layout.prefills:
+        table = layout.page_table[prefill.row, None]
+        out[prefill.tokens] = _prefill(query[prefill.tokens], read, scale, table, prefill)
+    return out
+
+
+def _gather(
+    pages: KvPages, table: Tensor, length: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Each is [sequences, length, heads, size]."""
+    slots = table[:, : -(-length // pages.keys.shape[1])].flatten()
+    keys, values = (
+        array.index_select(0, slots).view(len(table), -1, *array.shape[2:])[:, :length].to(dtype)
+        for array in pages
+    )
+    return keys, values
+
+
+def _decode(query: Tensor, read: Read, scale: float, table: Tensor, positions: Tensor) -> Tensor:
     length = int(positions.max()) + 1
-    keys, values = (_gather(array, table, length) for array in pages)
+    keys, values = read(table, length)
     visible = torch.arange(length, device=query.device) <= positions[:, None]
     # A mask is not enough: zero times NaN is NaN.
     unwritten = torch.where(~visible)
@@ -69,9 +100,9 @@ def _decode(
     ).flatten(1, 2)
 
 
-def _prefill(query: Tensor, pages: KvPages, scale: float, table: Tensor, own: Prefill) -> Tensor:
+def _prefill(query: Tensor, read: Read, scale: float, table: Tensor, own: Prefill) -> Tensor:
     length = own.start + len(query)
-    keys, values = (_gather(array, table, length).transpose(1, 2) for array in pages)
+    keys, values = (array.transpose(1, 2) for array in read(table, length))
     mask = None
     if own.start:
         mask = torch.ones(len(query), length, dtype=torch.bool, device=query.device).tril(own.start)

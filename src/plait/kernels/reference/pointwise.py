@@ -16,8 +16,12 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float, update: Tensor | None = None) 
     return normalised(x, gain, eps).to(x.dtype)
 
 
-def gated_rms_norm(x: Tensor, gate: Tensor, gain: Tensor, eps: float) -> Tensor:
-    return (normalised(x, gain, eps) * F.silu(gate.float())).to(x.dtype)
+def gated_rms_norm(
+    x: Tensor, gate: Tensor, gain: Tensor, eps: float, gate_first: bool = False
+) -> Tensor:
+    gate = F.silu(gate.float())
+    out = normalised(x * gate, gain, eps) if gate_first else normalised(x, gain, eps) * gate
+    return out.to(x.dtype)
 
 
 def silu_gate(x: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
-"""Causal convolution and the gated delta rule."""
+"""Causal convolution, the gated delta rule and Mamba2's scan."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from plait.kernels.interface import DeltaGates
+from plait.kernels.interface import DeltaGates, ScanGates
 from plait.kernels.layout import Layout
 
 
@@ -14,25 +16,34 @@ def _read(states: Tensor, slots: Tensor) -> Tensor:
     return found
 
 
-def _convolve(window: Tensor, taps: Tensor) -> Tensor:
+def _convolve(window: Tensor, taps: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
     """`window` is [..., width - 1 + tokens, channels]."""
     count = window.shape[-2] - len(taps) + 1
     total = window[..., :count, :] * taps[0]
     for shift in range(1, len(taps)):
         total.addcmul_(window[..., shift : shift + count, :], taps[shift])
-    return F.silu(total)
+    if bias is not None:
+        total += bias
+    return F.silu(total) if silu else total
 
 
-def causal_conv(x: Tensor, taps: Tensor, states: Tensor, layout: Layout) -> Tensor:
+def causal_conv(
+    x: Tensor,
+    taps: Tensor,
+    states: Tensor,
+    layout: Layout,
+    bias: Tensor | None = None,
+    silu: bool = True,
+) -> Tensor:
     out, kept, decodes = x.new_empty(x.shape), len(taps) - 1, layout.num_decodes
     history = _read(states, layout.sources)
     if decodes:
         window = torch.cat([history[:decodes], x[:decodes, None]], dim=1)
-        out[:decodes] = _convolve(window, taps)[:, 0]
+        out[:decodes] = _convolve(window, taps, bias, silu)[:, 0]
         states[layout.targets[:decodes]] = window[:, 1:]
     for prefill, before in zip(layout.prefills, history[decodes:], strict=True):
         window = torch.cat([before, x[prefill.tokens]])
-        out[prefill.tokens] = _convolve(window, taps)
+        out[prefill.tokens] = _convolve(window, taps, bias, silu)
         for piece, slot in prefill.pieces:
             if slot:
                 states[slot] = window[piece.stop - prefill.tokens.start :][:kept]
@@ -56,45 +67,83 @@ def gated_delta_rule(
         log_decay[..., None],
         gates.write.float().sigmoid()[..., None],
     )
-    out, decodes = value.new_empty(value.shape), layout.num_decodes
+    return _recur(_delta_step, _delta_piece, inputs, states, layout).to(value.dtype)
+
+
+def selective_scan(
+    query: Tensor, key: Tensor, value: Tensor, gates: ScanGates, states: Tensor, layout: Layout
+) -> Tensor:
+    def per_head(x: Tensor) -> Tensor:
+        return x.float().repeat_interleave(value.shape[1] // x.shape[1], dim=1)
+
+    step = F.softplus(gates.time.float() + gates.bias).clamp(gates.min_step, gates.max_step)
+    log_decay = -gates.rate * step
+    inputs = per_head(query), per_head(key), value * step[..., None], log_decay[..., None]
+    out = _recur(_scan_step, _scan_piece, inputs, states, layout)
+    return (out + gates.skip[:, None] * value).to(value.dtype)
+
+
+def _recur(
+    run_step: Callable[..., Tensor],
+    run_piece: Callable[..., Tensor],
+    inputs: tuple[Tensor, ...],
+    states: Tensor,
+    layout: Layout,
+) -> Tensor:
+    """Carry each state from its source, past its snapshots, to its target."""
+    out, decodes = inputs[0].new_empty(len(inputs[0]), *states.shape[1:3]), layout.num_decodes
     before = _read(states, layout.sources).float()
     if decodes:
-        out[:decodes] = _delta_step(before[:decodes], *(x[:decodes] for x in inputs))
+        out[:decodes] = run_step(before[:decodes], *(x[:decodes] for x in inputs))
         states[layout.targets[:decodes]] = before[:decodes].to(states.dtype)
     for prefill, state in zip(layout.prefills, before[decodes:], strict=True):
         for piece, slot in prefill.pieces:
             by_head = (x[piece].transpose(0, 1) for x in inputs)
-            out[piece] = _delta_piece(state, *by_head).transpose(0, 1)
+            out[piece] = run_piece(state, *by_head).transpose(0, 1)
             if slot:
                 states[slot] = state
         states[prefill.target] = state
     return out
 
 
+def _scan_step(
+    state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor
+) -> Tensor:
+    """One token for each of a batch of states, which are updated in place."""
+    state.mul_(log_decay.exp()[..., None]).addcmul_(value[..., None], key[..., None, :])
+    return (state @ query[..., None])[..., 0]
+
+
 def _delta_step(
     state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, write: Tensor
 ) -> Tensor:
-    """One token for each of a batch of states, which are updated in place."""
-    state *= log_decay.exp()[..., None]
-    correction = write * (value - (state @ key[..., None])[..., 0])
-    state.addcmul_(correction[..., None], key[..., None, :])
-    return (state @ query[..., None])[..., 0]
+    """The same, but writing only what the state does not already recall."""
+    correction = write * (value - log_decay.exp() * (state @ key[..., None])[..., 0])
+    return _scan_step(state, query, key, correction, log_decay)
+
+
+def _decay_between(elapsed: Tensor) -> Tensor:
+    return (elapsed - elapsed.mT).tril().exp().tril()
+
+
+def _scan_piece(
+    state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor
+) -> Tensor:
+    """A run of tokens, [heads, tokens, size], for one state, which is updated in place."""
+    elapsed = log_decay.cumsum(dim=1)
+    out = elapsed.exp() * (query @ state.mT) + (_decay_between(elapsed) * (query @ key.mT)) @ value
+    total = elapsed[:, -1:]
+    state.mul_(total.exp()).add_((value * (total - elapsed).exp()).mT @ key)
+    return out
 
 
 def _delta_piece(
     state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, write: Tensor
 ) -> Tensor:
-    """A run of tokens, [heads, tokens, size], for one state, which is updated in place.
-
-    Each token's correction depends linearly on the earlier ones: a triangular system.
-    """
+    """Each token's correction depends linearly on the earlier ones: a triangular system."""
     elapsed = log_decay.cumsum(dim=1)
-    between = (elapsed - elapsed.mT).tril().exp().tril()
     wanted = write * (value - elapsed.exp() * (key @ state.mT))
     corrections = torch.linalg.solve_triangular(
-        write * between * (key @ key.mT), wanted, upper=False, unitriangular=True
+        write * _decay_between(elapsed) * (key @ key.mT), wanted, upper=False, unitriangular=True
     )
-    out = elapsed.exp() * (query @ state.mT) + (between * (query @ key.mT)) @ corrections
-    total = elapsed[:, -1:]
-    state.mul_(total.exp()).add_((corrections * (total - elapsed).exp()).mT @ key)
-    return out
+    return _scan_piece(state, query, key, corrections, log_decay)

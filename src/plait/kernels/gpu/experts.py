@@ -1,0 +1,122 @@
+"""Products with stacks of matrices, which may be 8-bit: every expert in one launch."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from plait.kernels.gpu.matmul import dot
+from plait.kernels.gpu.routing import Tiles, tiles_by_expert
+from plait.kernels.interface import FP8_BLOCK, Choices, Matrices
+
+_FP8_BLOCK = tl.constexpr(FP8_BLOCK)
+
+
+class Blocking(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    """Divides `FP8_BLOCK`, so that one scale covers a step."""
+    stages: int
+
+
+# With few rows to a matrix only reading it takes time; with many, the arithmetic does.
+FEW_ROWS, MANY_ROWS = Blocking(16, 64, 128, 3), Blocking(64, 128, 64, 3)
+# float32 products run without tensor cores, where large tiles only spill.
+_FLOAT32 = Blocking(16, 64, 32, 2)
+
+
+@triton.jit
+def _accumulate(total, x, weights, inside, scales, scale_at, real):
+    tile = tl.trans(tl.load(weights, inside, other=0.0).to(x.dtype))
+    if scales is None:
+        total = dot(x, tile, total)
+    else:
+        total += dot(x, tile) * tl.load(scales + scale_at, real, other=0.0)[None, :]
+    return total
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _project(
+    x, values, scales, out, order, spans, shares, num_rows,
+    ROWS_PER_INPUT: tl.constexpr, ACTIVATE: tl.constexpr, PARTS: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS_PER_SCALE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr,
+):  # fmt: skip
+    """Without `spans` there is one matrix, and the rows come in their own order."""
+    blocks: tl.constexpr = (OUTPUTS + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
+    tile, offsets = tl.program_id(0) // blocks, tl.arange(0, BLOCK_ROWS)
+    outputs = tl.program_id(0) % blocks * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
+    if spans is None:
+        matrix = 0
+        rows = tile.to(tl.int64) * BLOCK_ROWS + offsets
+        live = rows < num_rows
+    else:
+        matrix = tl.load(spans + 3 * tile).to(tl.int64) * PARTS
+        begin, end = tl.load(spans + 3 * tile + 1), tl.load(spans + 3 * tile + 2)
+        if begin >= end:
+            return
+        live = begin + offsets < end
+        rows = tl.load(order + begin + offsets, live, other=0).to(tl.int64)
+
+    scale_rows: tl.constexpr = (OUTPUTS + OUTPUTS_PER_SCALE - 1) // OUTPUTS_PER_SCALE
+    scale_columns: tl.constexpr = (INPUTS + _FP8_BLOCK - 1) // _FP8_BLOCK
+    inputs, real = tl.arange(0, BLOCK_INPUTS)[None, :], outputs < OUTPUTS
+    own_x = x + (rows // ROWS_PER_INPUT * INPUTS)[:, None] + inputs
+    weights = values + matrix * OUTPUTS * INPUTS + (outputs[:, None] * INPUTS + inputs)
+    own_scales = (matrix * scale_rows + outputs // OUTPUTS_PER_SCALE) * scale_columns
+    total = tl.zeros([BLOCK_ROWS, BLOCK_OUTPUTS], tl.float32)
+    gated = tl.zeros([BLOCK_ROWS, BLOCK_OUTPUTS], tl.float32)
+    for first in range(0, INPUTS, BLOCK_INPUTS):
+        left = inputs < INPUTS - first
+        part = tl.load(own_x + first, live[:, None] & left, other=0.0)
+        inside, scale_at = real[:, None] & left, own_scales + first // _FP8_BLOCK
+        total = _accumulate(total, part, weights + first, inside, scales, scale_at, real)
+        if PARTS == 2:
+            second, second_at = weights + OUTPUTS * INPUTS, scale_at + scale_rows * scale_columns
+            gated = _accumulate(gated, part, second + first, inside, scales, second_at, real)
+    if ACTIVATE:
+        total *= tl.sigmoid(total) * gated if PARTS == 2 else tl.maximum(total, 0.0)
+    if shares is not None:
+        total *= tl.load(shares + rows, live, other=0.0)[:, None]
+    tl.store(out + rows[:, None] * OUTPUTS + outputs[None, :], total, live[:, None] & real[None, :])
+
+
+def _blocking(x: Tensor, rows_per_matrix: float) -> Blocking:
+    if x.dtype == torch.float32:
+        return _FLOAT32
+    return FEW_ROWS if rows_per_matrix <= FEW_ROWS.rows else MANY_ROWS
+
+
+def _multiply(
+    x: Tensor,
+    matrices: Matrices,
+    blocking: Blocking,
+    tiles: Tiles | None = None,
+    shares: Tensor | None = None,
+    activate: bool = False,
+) -> Tensor:
+    assert x.is_contiguous()
+    *stack, outputs, inputs = matrices.values.shape
+    num_rows = len(tiles.order if tiles else x)
+    num_tiles = len(tiles.spans) if tiles else triton.cdiv(num_rows, blocking.rows)
+    out = x.new_empty(num_rows, outputs)
+    _project[(num_tiles * triton.cdiv(outputs, blocking.outputs),)](
+        x, *matrices, out, *(tiles or (None, None)), shares, num_rows, num_rows // len(x), activate,
+        stack[-1] if stack else 1, outputs, inputs, matrices.outputs_per_scale, *blocking[:3],
+        num_warps=4, num_stages=blocking.stages,
+    )  # fmt: skip
+    return out
+
+
+def expert_mlp(x: Tensor, choices: Choices, up: Matrices, down: Matrices, hits: Tensor) -> Tensor:
+    blocking = _blocking(x, choices.experts.numel() / len(hits))
+    tiles = tiles_by_expert(choices.experts, hits, blocking.rows)
+    inner = _multiply(x, up, blocking, tiles, activate=True)
+    return _multiply(inner, down, blocking, tiles, choices.shares).unflatten(0, (len(x), -1)).sum(1)
+
+
+def fp8_linear(x: Tensor, matrix: Matrices) -> Tensor:
+    return _multiply(x, matrix, _blocking(x, len(x)))

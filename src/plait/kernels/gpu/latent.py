@@ -1,0 +1,86 @@
+"""Latent attention. All heads share each page, so a tile of queries is one token's heads."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from plait.kernels.gpu.matmul import dot, padded
+from plait.kernels.gpu.softmax import empty_partials, fold, merge_splits, split_span
+from plait.kernels.interface import KvPages
+from plait.kernels.layout import Layout
+
+
+@triton.jit(do_not_specialize=["num_decodes", "table_stride"])
+def _attend(
+    query, latent_query, keys, values, out, log_weights, page_table, rows, positions,
+    split_offsets, split_owners, num_decodes, scale, page_stride, table_stride,
+    HEADS: tl.constexpr, KEY: tl.constexpr, RANK: tl.constexpr, PAGE: tl.constexpr,
+    TILE: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_KEY: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+):  # fmt: skip
+    """One split of a decode; or, without `log_weights`, the whole context of a prefill's token."""
+    blocks: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
+    index = tl.program_id(0) // blocks
+    heads = tl.program_id(0) % blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    if log_weights is None:
+        index += num_decodes
+        token = index
+        begin, end = 0, tl.load(positions + token) + 1
+    else:
+        token = tl.load(split_owners + index)
+        if token < 0:
+            return
+        begin, end = split_span(index, split_offsets + token, tl.load(positions + token) + 1)
+
+    ks, ls = tl.arange(0, BLOCK_KEY)[None, :], tl.arange(0, BLOCK_RANK)[None, :]
+    own, real = (token.to(tl.int64) * HEADS + heads)[:, None], (heads < HEADS)[:, None]
+    queries = tl.load(query + own * KEY + ks, real & (ks < KEY), other=0.0)
+    latent_queries = tl.load(latent_query + own * RANK + ls, real & (ls < RANK), other=0.0)
+    table, offsets = page_table + tl.load(rows + token) * table_stride, tl.arange(0, TILE)
+    total = tl.zeros([BLOCK_HEADS, BLOCK_RANK], tl.float32)
+    weight = tl.zeros([BLOCK_HEADS], tl.float32)
+    peak = tl.full([BLOCK_HEADS], -float("inf"), tl.float32)
+    for first in range(begin, end, TILE):
+        page = tl.load(table + first // PAGE).to(tl.int64) * page_stride
+        places, seen = (first % PAGE + offsets)[:, None], first + offsets < end
+        key = tl.load(keys + page + places * KEY + ks, seen[:, None] & (ks < KEY), other=0.0)
+        latent = tl.load(values + page + places * RANK + ls, seen[:, None] & (ls < RANK), other=0.0)
+        key, latent = key.to(queries.dtype), latent.to(queries.dtype)
+        scores = dot(latent_queries, tl.trans(latent), dot(queries, tl.trans(key)))
+        scores = tl.where(seen[None, :], scores, -float("inf"))
+        total, weight, peak = fold(total, weight, peak, scores, scale, latent)
+    at = index.to(tl.int64) * HEADS + heads
+    tl.store(out + at[:, None] * RANK + ls, total / weight[:, None], real & (ls < RANK))
+    if log_weights is not None:
+        tl.store(log_weights + at, peak + tl.log2(weight), heads < HEADS)
+
+
+def latent_attention(
+    query: Tensor, latent_query: Tensor, pages: KvPages, scale: float, layout: Layout
+) -> Tensor:
+    assert query.is_contiguous() and latent_query.is_contiguous()
+    out, (tokens, heads, key_size) = torch.empty_like(latent_query), query.shape
+    _, page_size, _, rank = pages.values.shape
+    # float32 products run without tensor cores, where large tiles only spill.
+    wide = query.dtype == torch.float32
+    block_heads, tile = (16, 16) if wide else (min(64, padded(heads)), min(32, page_size))
+
+    def attend(count: int, results: Tensor, log_weights: Tensor | None) -> None:
+        _attend[(count * triton.cdiv(heads, block_heads),)](
+            query, latent_query, *pages, results, log_weights, layout.page_table, layout.rows,
+            layout.positions, layout.split_offsets, layout.split_owners, layout.num_decodes,
+            scale * math.log2(math.e), pages.keys.stride(0), layout.page_table.stride(0),
+            heads, key_size, rank, page_size, tile, block_heads, padded(key_size), padded(rank),
+            num_warps=8, num_stages=1 if wide else 3,
+        )  # fmt: skip
+
+    if layout.num_decodes:
+        partials = empty_partials(out, layout)
+        attend(len(layout.split_owners), *partials)
+        merge_splits(*partials, None, out, layout)
+    if layout.num_prefills:
+        attend(tokens - layout.num_decodes, out, None)
+    return out

@@ -1,0 +1,22 @@
+"""What the delta rule's kernels and Mamba2's share."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# Many single-warp programs keep the most loads in flight, and need no barrier.
+_STEP_TILE_BYTES = 2048
+
+
+def step_rows(states: Tensor) -> int:
+    """The rows of a state that one program of a single step takes."""
+    row_bytes = max(128, triton.next_power_of_2(states.shape[-1])) * states.itemsize
+    return max(1, _STEP_TILE_BYTES // row_bytes)
+
+
+@triton.jit
+def softplus(x):
+    small = tl.exp(-tl.abs(x))
+    # log(1 + small) loses a tiny `small` altogether, and heads with long memory live there.
+    rest = tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+    return tl.maximum(x, 0.0) + rest

@@ -1,0 +1,20 @@
+"""Products with block-scaled 8-bit weights."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from plait.kernels.interface import FP8_BLOCK, Matrices
+
+
+def dequantized(matrices: Matrices, dtype: torch.dtype) -> Tensor:
+    values, scales = matrices
+    if scales is None:
+        return values.to(dtype)
+    outputs, inputs = values.shape[-2:]
+    scales = scales.repeat_interleave(matrices.outputs_per_scale, dim=-2)[..., :outputs, :]
+    return (values.float() * scales.repeat_interleave(FP8_BLOCK, dim=-1)[..., :inputs]).to(dtype)
+
+
+def fp8_linear(x: Tensor, matrix: Matrices) -> Tensor:
+    return F.linear(x, dequantized(matrix, x.dtype))

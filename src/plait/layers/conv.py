@@ -1,0 +1,46 @@
+"""Short causal convolutions: as a part of other mixers, and as LFM2's own mixer."""
+
+import torch
+from torch import Tensor, nn
+
+from plait.cache.spec import CacheArray, Kind
+from plait.layers.base import Layer, Step, Weight, dtype_name, placeholder, prefixed
+from plait.layers.linear import Linear
+
+
+class CausalConv(nn.Module):
+    def __init__(
+        self, channels: int, size: int, dtype: torch.dtype, *, bias: bool = False, silu: bool = True
+    ) -> None:
+        super().__init__()
+        self.taps = placeholder(size, channels)
+        self.bias = placeholder(channels) if bias else None
+        self.silu = silu
+        self.cache_array = CacheArray("conv", Kind.STATE, (size - 1, channels), dtype_name(dtype))
+
+    def weights(self) -> dict[str, Weight]:
+        weights = {"weight": Weight(self.taps.T[:, None], dummy_mean=0.25)}
+        return weights if self.bias is None else weights | {"bias": Weight(self.bias)}
+
+    def forward(self, x: Tensor, states: Tensor, step: Step) -> Tensor:
+        return step.kernels.causal_conv(x, self.taps, states, step.layout, self.bias, self.silu)
+
+
+class GatedConv(Layer):
+    """A convolution with a linear gate on each side."""
+
+    def __init__(self, width: int, size: int, dtype: torch.dtype, *, bias: bool = False) -> None:
+        super().__init__()
+        self.project = Linear(width, {"in_proj": 3 * width}, dtype, bias=bias)
+        self.conv = CausalConv(width, size, dtype, bias=bias, silu=False)
+        self.out = Linear(width, {"out_proj": width}, dtype, bias=bias)
+
+    def cache_arrays(self) -> list[CacheArray]:
+        return [self.conv.cache_array]
+
+    def weights(self) -> dict[str, Weight]:
+        return self.project.weights() | prefixed("conv", self.conv.weights()) | self.out.weights()
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        in_gate, out_gate, value = self.project(x, step).chunk(3, dim=-1)
+        return self.out(self.conv(in_gate * value, self.cache["conv"], step).mul_(out_gate), step)

@@ -1,0 +1,104 @@
+"""Multi-head latent attention (arXiv 2405.04434), over pages of latents."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from plait.cache.spec import CacheArray, Kind
+from plait.kernels.interface import KvPages
+from plait.layers.base import Layer, Step, Weight, placeholder, prefixed
+from plait.layers.linear import Linear
+from plait.layers.norm import RmsNorm
+from plait.layers.rope import Rope
+
+# The latents' norms do not follow the config's `rms_norm_eps`.
+_EPS = 1e-6
+
+
+@dataclass(frozen=True)
+class LatentShape:
+    heads: int
+    query_rank: int | None
+    rank: int
+    plain_size: int
+    rotated_size: int
+    value_size: int
+
+
+def _pairs_apart(rows: int, head_size: int, rotated_size: int) -> Tensor:
+    """The order that turns rotating neighbours, at the end of each head, into two halves."""
+    plain, rotated = torch.arange(rows).view(-1, head_size).tensor_split([-rotated_size], dim=1)
+    return torch.cat([plain, rotated[:, 0::2], rotated[:, 1::2]], dim=1).flatten()
+
+
+class LatentAttention(Layer):
+    """A token keeps one rotated key and one latent, which all heads share.
+
+    Latents are never expanded: the matrices that would do it act on queries and outputs instead.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        shape: LatentShape,
+        rope: Rope,
+        dtype: torch.dtype,
+        kv_dtype: str,
+        *,
+        interleaved: bool,
+    ) -> None:
+        super().__init__()
+        self.shape, self.rope, self.kv_dtype = shape, rope, kv_dtype
+        head_size, stored = shape.plain_size + shape.rotated_size, shape.rank + shape.rotated_size
+        queries, rank = shape.heads * head_size, shape.query_rank
+        self.scale = head_size**-0.5 * rope.latent_sharpening
+        first = {"q_a_proj": rank} if rank else {"q_proj": queries}
+        self.project = Linear(width, first | {"kv_a_proj_with_mqa": stored}, dtype)
+        self.query_norm = RmsNorm(rank, _EPS) if rank else None
+        self.query_up = Linear(rank, {"q_b_proj": queries}, dtype) if rank else None
+        self.norm = RmsNorm(shape.rank, _EPS)
+        expanded = shape.plain_size + shape.value_size
+        self.expand = placeholder(shape.heads, expanded, shape.rank, dtype=dtype)
+        self.out = Linear(shape.heads * shape.value_size, {"o_proj": width}, dtype)
+        if interleaved:
+            order = _pairs_apart(queries, head_size, shape.rotated_size)
+            (self.query_up or self.project).row_orders["q_b_proj" if rank else "q_proj"] = order
+            order = _pairs_apart(stored, stored, shape.rotated_size)
+            self.project.row_orders["kv_a_proj_with_mqa"] = order
+
+    def cache_arrays(self) -> list[CacheArray]:
+        sizes = {"keys": self.shape.rotated_size, "values": self.shape.rank}
+        return [CacheArray(name, Kind.PAGE, (1, sizes[name]), self.kv_dtype) for name in sizes]
+
+    def weights(self) -> dict[str, Weight]:
+        weights = self.project.weights() | self.out.weights()
+        weights |= prefixed("kv_a_layernorm", self.norm.weights())
+        weights["kv_b_proj.weight"] = Weight(self.expand.flatten(0, 1))
+        if self.query_norm and self.query_up:
+            weights |= prefixed("q_a_layernorm", self.query_norm.weights())
+            weights |= self.query_up.weights()
+        return weights
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        shape, pages = self.shape, KvPages(**self.cache)
+        query, stored = self.project.parts(x, step)
+        if self.query_norm and self.query_up:
+            query = self.query_up(self.query_norm(query.contiguous(), step), step)
+        plain, query = query.unflatten(1, (shape.heads, -1)).tensor_split([shape.plain_size], -1)
+        latent, key = stored.tensor_split([shape.rank], dim=-1)
+        latent = self.norm(latent.contiguous(), step)
+        query = step.kernels.rotate_and_store(
+            query, key[:, None], latent[:, None], None, self.rope.rotations, pages, step.layout
+        )
+        to_keys, to_values = self.expand.tensor_split([shape.plain_size], dim=1)
+        latent_query = _by_head(plain, to_keys)
+        mixed = step.kernels.latent_attention(query, latent_query, pages, self.scale, step.layout)
+        return self.out(_by_head(mixed, to_values.mT).flatten(1), step)
+
+
+def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
+    """[tokens, heads, inputs] times [heads, inputs, outputs], with a contiguous result."""
+    out = x.new_empty(*x.shape[:2], matrices.shape[2])
+    torch.bmm(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
+    return out

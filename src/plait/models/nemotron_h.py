@@ -1,0 +1,87 @@
+"""Nemotron-H and Nemotron 3: each layer is just one of Mamba2, attention, an MLP or experts."""
+
+from collections.abc import Callable
+
+from plait.layers.base import Layer
+from plait.layers.mamba2 import Mamba2, MambaShape
+from plait.layers.mlp import Mlp
+from plait.layers.moe import ExpertShape, Moe
+from plait.layers.norm import RmsNorm
+from plait.models.decoder import Block, Decoder, Dtypes
+from plait.models.family import (
+    Config,
+    Family,
+    attention_from,
+    grouped_routing_from,
+    no_rope,
+    require,
+    require_multiple,
+)
+
+
+def _mamba(config: Config, dtypes: Dtypes) -> Layer:
+    require(config, "mamba_hidden_act", "silu", "swish")
+    require_multiple(config, "mamba_num_heads", "n_groups")
+    heads = config.mamba_num_heads, config.mamba_head_dim
+    return Mamba2(
+        config.hidden_size,
+        MambaShape(config.n_groups, config.ssm_state_size, *heads, config.conv_kernel),
+        config.layer_norm_epsilon,
+        dtypes.model,
+        dtypes.state,
+        bias=config.use_bias,
+        conv_bias=config.use_conv_bias,
+        out_bias=config.use_bias,
+        # `time_step_min` bounds only the initial weights.
+        step_limits=config.time_step_limit,
+    )
+
+
+def _mlp(config: Config, dtypes: Dtypes, inner: int) -> Mlp:
+    require(config, "mlp_hidden_act", "relu2")
+    return Mlp(config.hidden_size, inner, dtypes.model, bias=config.mlp_bias, gated=False)
+
+
+def _experts(config: Config, dtypes: Dtypes) -> Layer:
+    require(config, "mlp_bias", False)
+    sizes = config.n_routed_experts, config.moe_intermediate_size
+    shape = ExpertShape(*sizes, gated=False, latent=config.moe_latent_size)
+    shared = _mlp(config, dtypes, config.moe_shared_expert_intermediate_size)
+    routing = grouped_routing_from(config)
+    return Moe(config.hidden_size, shape, routing, dtypes.model, sigmoid=True, shared=shared)
+
+
+def _build(config: Config, dtypes: Dtypes) -> Decoder:
+    require(config, "sliding_window", None)
+    require(config, "attention_bias", False)
+    require(config, "tie_word_embeddings", False)
+    rope = no_rope(config)
+    mixers: dict[str, Callable[[], Layer]] = {
+        "linear_attention": lambda: _mamba(config, dtypes),
+        "full_attention": lambda: attention_from(config, rope, dtypes),
+        "mlp": lambda: _mlp(config, dtypes, config.intermediate_size),
+        "moe": lambda: _experts(config, dtypes),
+    }
+
+    def norm() -> RmsNorm:
+        return RmsNorm(config.hidden_size, config.layer_norm_epsilon)
+
+    blocks = [
+        Block(f"model.layers.{index}.norm", norm(), f"model.layers.{index}.mixer", mixers[kind]())
+        for index, kind in enumerate(config.layers_block_type)
+    ]
+    return Decoder(config.vocab_size, blocks, norm(), rope, dtypes.model, tied_head=False)
+
+
+_KINDS = "linear_attention", "full_attention", "mlp", "moe", "mamba", "attention"
+
+NEMOTRON_H = Family(
+    _build,
+    layer_kinds={
+        "hybrid_override_pattern": ("M", "*", "-", "E"),
+        "layers_block_type": _KINDS,
+        "layer_types": _KINDS,
+    },
+    renamed={"backbone.": "model.", ".embeddings.": ".embed_tokens.", ".norm_f.": ".norm."},
+    unused=("mtp.",),
+)
