@@ -18,7 +18,7 @@ def _attend(
     query, latent_query, keys, values, out, log_weights, page_table, rows, positions,
     split_offsets, split_owners, num_decodes, scale, page_stride, table_stride,
     HEADS: tl.constexpr, KEY: tl.constexpr, RANK: tl.constexpr, PAGE: tl.constexpr,
-    TILE: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_KEY: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, TILE: tl.constexpr, BLOCK_KEY: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
 ):  # fmt: skip
     """One split of a decode; or, without `log_weights`, the whole context of a prefill's token."""
@@ -58,6 +58,17 @@ def _attend(
         tl.store(log_weights + at, peak + tl.log2(weight), heads < HEADS)
 
 
+def suits_hopper_kernel(pages: KvPages) -> bool:
+    """Gluon has no interpreter, and its interface changes from one Triton to the next."""
+    return (
+        not triton.knobs.runtime.interpret
+        and triton.__version__.startswith("3.6.")
+        and triton.runtime.driver.active.get_current_target().arch == 90
+        and pages.values.itemsize == 2
+        and (pages.values.shape[1], pages.keys.shape[3], pages.values.shape[3]) == (64, 64, 512)
+    )
+
+
 def latent_attention(
     query: Tensor, latent_query: Tensor, pages: KvPages, scale: float, layout: Layout
 ) -> Tensor:
@@ -67,14 +78,18 @@ def latent_attention(
     # float32 products run without tensor cores, where large tiles only spill.
     wide = query.dtype == torch.float32
     block_heads, tile = (16, 16) if wide else (min(64, padded(heads)), min(32, page_size))
+    kernel, blocking = _attend, [block_heads, tile, padded(key_size), padded(rank)]
+    if suits_hopper_kernel(pages):
+        from plait.kernels.gpu import latent_hopper
+
+        kernel, blocking = latent_hopper.attend, [64]
 
     def attend(count: int, results: Tensor, log_weights: Tensor | None) -> None:
-        _attend[(count * triton.cdiv(heads, block_heads),)](
+        kernel[(count * triton.cdiv(heads, blocking[0]),)](
             query, latent_query, *pages, results, log_weights, layout.page_table, layout.rows,
             layout.positions, layout.split_offsets, layout.split_owners, layout.num_decodes,
             scale * math.log2(math.e), pages.keys.stride(0), layout.page_table.stride(0),
-            heads, key_size, rank, page_size, tile, block_heads, padded(key_size), padded(rank),
-            num_warps=8, num_stages=1 if wide else 3,
+            heads, key_size, rank, page_size, *blocking, num_warps=8, num_stages=1 if wide else 3,
         )  # fmt: skip
 
     if layout.num_decodes:
