@@ -1,8 +1,9 @@
-"""The GPU kernels at Qwen3.5-9B's shapes, beside cuDNN and, where installed, FlashInfer and fla.
+"""The GPU kernels at real models' shapes, beside cuDNN and, where installed, FlashInfer and fla.
 
-Usage: python benchmarks/kernels.py [attention] [delta]
+Usage: python benchmarks/kernels.py [attention] [delta] [states] [latent] [experts]
 """
 
+import functools
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton.testing import do_bench
 
+from plait.bench.ceilings import read_bytes_per_second
 from plait.kernels import gpu
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -20,15 +22,22 @@ HEADS, KV_HEADS, SIZE = 16, 4, 256
 SPLITS = 4 * torch.cuda.get_device_properties().multi_processor_count // KV_HEADS
 
 
-def report(name, **kernels):
-    """In a graph, with a cold L2 cache."""
+@functools.cache
+def bandwidth():
+    return read_bytes_per_second(torch.device("cuda"))
+
+
+def report(name, moved_bytes=None, **kernels):
+    """In a graph, with a cold L2 cache. `moved_bytes` adds the share of the read bandwidth."""
     times = []
     for who, run in kernels.items():
         run()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             run()
-        times.append(f"{who} {do_bench(graph.replay, return_mode='median') * 1e3:.0f} us")
+        seconds = do_bench(graph.replay, return_mode="median") / 1e3
+        share = f" ({moved_bytes / seconds / bandwidth():.0%})" if moved_bytes else ""
+        times.append(f"{who} {seconds * 1e6:.0f} us{share}")
     print(f"{name}: {', '.join(times)}", flush=True)
 
 
@@ -97,8 +106,65 @@ def delta():
     delta_rule("delta rule, prefill of 8192", Case(torch.bfloat16, [], [(1, 8192, [])]), 1)
 
 
+def states():
+    case = Case(torch.bfloat16, [1] * 256, [])
+    for name, kernel, arguments in (
+        ("delta rule, 32 x 128 x 128", gpu.gated_delta_rule, case.delta(16, 32, 128, 128)),
+        ("Mamba2, 64 x 64 x 128", gpu.selective_scan, case.scan(8, 64, 128, 64)),
+        ("Mamba2, 32 x 128 x 256", gpu.selective_scan, case.scan(2, 32, 256, 128)),
+    ):
+        moved_bytes = 2 * 256 * arguments[4][0].nbytes
+        report(f"{name}, decode of 256", moved_bytes, plait=functools.partial(kernel, *arguments))
+    arguments = Case(torch.bfloat16, [], [(1, 8192, [])]).scan(8, 64, 128, 64)
+    report("Mamba2, 64 x 64 x 128, prefill of 8192", plait=lambda: gpu.selective_scan(*arguments))
+
+
+def latent_decode(batch, context, heads=64):
+    case = Case(torch.bfloat16, [context - 1] * batch, [], splits=SPLITS * KV_HEADS)
+    arguments, latent_query = case.latent(heads, 64, 512)
+    query, pages, scale = gpu.rotate_and_store(*arguments), arguments[5], 192**-0.5
+    peers = {}
+    if find_spec("flashinfer"):
+        from flashinfer.mla import BatchMLAPagedAttentionWrapper
+
+        workspace = query.new_empty(256 << 20, dtype=torch.uint8)
+        peer = BatchMLAPagedAttentionWrapper(workspace, backend="fa3")
+        table = case.layout.page_table[case.layout.rows]
+        offsets = torch.arange(batch + 1, dtype=torch.int32, device="cuda")
+        where = offsets, offsets * table.shape[1], table.flatten(), case.layout.positions + 1
+        peer.plan(*where, heads, 512, 64, 64, False, scale, query.dtype, query.dtype)
+        keys, latents = (array[:, :, 0].contiguous() for array in pages)
+        peers["FlashInfer"] = lambda: peer.run(latent_query, query, latents, keys)
+    report(
+        f"latent attention, {heads} heads, {batch} x {context}",
+        batch * context * 576 * query.itemsize,
+        plait=lambda: gpu.latent_attention(query, latent_query, pages, scale, case.layout),
+        **peers,
+    )
+
+
+def latent():
+    latent_decode(256, 16384)
+    latent_decode(8, 4096)
+
+
+def expert_mlp(name, tokens, *shape, fp8=False):
+    arguments = Case(torch.bfloat16, [1], []).experts(tokens, *shape, fp8=fp8)
+    _, choices, up, down, _ = arguments
+    moved_bytes = len(choices.experts.unique()) * (up.values[0].nbytes + down.values[0].nbytes)
+    report(f"{name}, {tokens} tokens", moved_bytes, plait=lambda: gpu.expert_mlp(*arguments))
+
+
+def experts():
+    for tokens in (1, 64, 8192):
+        expert_mlp("Qwen3-Next's experts", tokens, 512, 10, 2048, 512, 2)
+        expert_mlp("Qwen3-Next's experts in FP8", tokens, 512, 10, 2048, 512, 2, fp8=True)
+        expert_mlp("Nemotron 3 Nano's experts", tokens, 128, 6, 2688, 1856, 1)
+
+
 if __name__ == "__main__":
-    print(torch.cuda.get_device_name())
+    parts = {part.__name__: part for part in (attention, delta, states, latent, experts)}
+    print(f"{torch.cuda.get_device_name()}, reading {bandwidth() / 1e12:.2f} TB/s")
     with torch.inference_mode():
-        for part in sys.argv[1:] or ("attention", "delta"):
-            {"attention": attention, "delta": delta}[part]()
+        for name in sys.argv[1:] or parts:
+            parts[name]()

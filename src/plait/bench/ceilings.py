@@ -1,13 +1,17 @@
 """What the hardware can do, measured on the spot."""
 
+import functools
+import math
 import statistics
 import time
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 from torch.nn import functional as F
 
 from plait.layers.linear import Linear
+from plait.layers.moe import Moe
 from plait.models.decoder import Decoder
 
 
@@ -42,15 +46,28 @@ def read_bytes_per_second(device: torch.device) -> float:
 
 
 def weight_matmul_seconds(decoder: Decoder, num_tokens: int) -> float:
-    """Every projection on `num_tokens` tokens and the output head on one, with nothing else."""
+    """Every projection on `num_tokens` tokens and the output head on one, with nothing else.
+
+    Routed experts count as one expert that takes all their tokens, and 8-bit weights as 16-bit.
+    """
     head = decoder.head
-    weights = [module.weight for module in decoder.modules() if isinstance(module, Linear)]
-    widths = {weight.shape[1] for weight in (*weights, head)}
-    inputs = {width: head.new_empty(num_tokens, width).normal_() for width in widths}
+
+    @functools.cache
+    def random(rows: int, columns: int) -> Tensor:
+        return head.new_empty(rows, columns).normal_()
+
+    products = [(1, head)]
+    for module in decoder.modules():
+        if isinstance(module, Linear):
+            whole = module.weight if module.values is None else random(*module.shape)
+            products.append((num_tokens, whole))
+        elif isinstance(module, Moe):
+            for shape in (module.up.shape, module.down.shape):
+                one_expert = random(math.prod(shape[1:3]), shape[3])
+                products.append((num_tokens * module.routing.top_k, one_expert))
 
     def multiply() -> None:
-        for weight in weights:
-            F.linear(inputs[weight.shape[1]], weight)
-        F.linear(inputs[head.shape[1]][:1], head)
+        for rows, weight in products:
+            F.linear(random(rows, weight.shape[1]), weight)
 
     return median_seconds(multiply, head.device)

@@ -13,6 +13,7 @@ from plait.config.checkpoint import Checkpoint
 from plait.config.options import Options
 from plait.config.settings import resolve_device
 from plait.errors import ConfigError, PlaitError
+from plait.layers.moe import Moe
 from plait.models.decoder import Decoder
 from plait.runtime.build import build_engine
 from plait.scheduler.request import Sampling
@@ -58,20 +59,28 @@ def _decode(
 ) -> Report:
     lengths = workload.start_decoding(batch_size, context)
     workload.decode(batch_size, context, _WARM_STEPS)
+    mixtures = [module for module in decoder.modules() if isinstance(module, Moe)]
+    # This and the sums below are queued between steps, so they cover exactly `steps` of them.
+    for mixture in mixtures:
+        mixture.hits.zero_()
     began = time.perf_counter()
     workload.decode(batch_size, context, steps)
     seconds = (time.perf_counter() - began) / steps
+    experts_hit = [int(mixture.hits.sum()) / steps for mixture in mixtures]
     workload.drain(abort=list(lengths))
 
     spec = workload.engine.scheduler.cache.spec
     mean_length = statistics.mean(lengths.values()) + _WARM_STEPS + steps / 2
     # Only a few rows of the embedding are read, unless it is also the output head.
-    unread_bytes = 0 if decoder.own_head is None else decoder.embedding.nbytes
+    unread_bytes = 0.0 if decoder.own_head is None else decoder.embedding.nbytes
+    for mixture, count in zip(mixtures, experts_hit, strict=True):
+        unread_bytes += (len(mixture.hits) - count) * mixture.expert_bytes
     cache_bytes = batch_size * (mean_length * spec.kv_bytes_per_token + 2 * spec.state_bytes)
     floor_seconds = (decoder.weight_bytes - unread_bytes + cache_bytes) / bandwidth
     return {
         "batch_size": batch_size,
         "mean_context": round(mean_length),
+        **({"experts_hit": round(statistics.mean(experts_hit), 1)} if mixtures else {}),
         "step_ms": round(seconds * 1e3, 3),
         "floor_ms": round(floor_seconds * 1e3, 5),
         "ratio": round(seconds / floor_seconds, 3),
