@@ -147,6 +147,13 @@ def test_impossible_options_give_the_numbers(tiny, options, message):
         ("Qwen3.5-9B", 17.9, 32768, 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)),
         ("Qwen3.5-0.8B", 1.5, 12288, 18 * (16 * 128 * 128 * 4 + 3 * 6144 * 2)),
         ("Qwen3-4B", 8.0, 147456, 0),
+        ("Qwen3.5-397B-A17B", 792.7, 30720, 45 * (64 * 128 * 128 * 4 + 3 * 12288 * 2)),
+        ("Qwen3-Next-80B-A3B-Thinking", 159.4, 24576, 36 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)),
+        ("Nemotron-3-Nano-30B-A3B", 63.2, 6144, 23 * (64 * 64 * 128 * 4 + 3 * 6144 * 2)),
+        ("granite-4.0-h-tiny", 13.9, 8192, 36 * (48 * 64 * 128 * 4 + 3 * 3328 * 2)),
+        ("LFM2.5-350M", 0.7, 12288, 10 * 2 * 1024 * 2),
+        ("GLM-4.7", 705.7, 376832, 0),
+        ("DeepSeek-R1", 674.8, 61 * 576 * 2, 0),
     ],
 )
 def test_sizes_of_published_configs(name, weight_gb, kv_bytes, state_bytes):
@@ -155,3 +162,11 @@ def test_sizes_of_published_configs(name, weight_gb, kv_bytes, state_bytes):
     spec = CacheSpec(decoder.cache_arrays())
     assert round(decoder.weight_bytes / 1e9, 1) == weight_gb
     assert (spec.kv_bytes_per_token, spec.state_bytes) == (kv_bytes, state_bytes)
+
+
+@pytest.mark.parametrize(
+    "name", ["DeepSeek-V3.2", "Jamba-v0.1", "Kimi-Linear-48B-A3B-Base", "gpt-oss-20b"]
+)
+def test_published_configs_of_other_families_are_refused(name):
+    with pytest.raises(CheckpointError, match=r"model_type .* Supported: .*nemotron_h"):
+        LLM(outside_file(f"configs/{name}"))

@@ -1,0 +1,130 @@
+"""Weights, pages and states in fewer bits."""
+
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.nn import functional as F
+
+from plait import LLM, CheckpointError
+from plait.config.checkpoint import Checkpoint
+from plait.models.decoder import Dtypes
+from plait.models.registry import build_decoder
+from support.engines import assert_matches, greedy, tokens, worst_error
+from support.places import outside_file
+
+FP8 = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])
+BFLOAT16 = Dtypes(torch.bfloat16, "float32", "bfloat16")
+PROJECTION = re.compile(r"_proj\w*\.weight$")
+
+
+def with_config(model, folder, **changes):
+    folder.mkdir(exist_ok=True)
+    config = json.loads((model / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    return folder
+
+
+def quantized(model, folder, exempt):
+    """An FP8 copy of `model`, and a float32 one that holds exactly the same numbers."""
+    narrow, wide = (load_file(model / "model.safetensors") for _ in range(2))
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in list(wide.items()):
+        if PROJECTION.search(name) and not any(word in name for word in exempt):
+            peaks = F.max_pool2d(weight.abs()[None], 128, ceil_mode=True)[0]
+            # Far apart, so that a scale on the wrong block shows.
+            scales = peaks / 448 * (1 + 3 * torch.rand(peaks.shape, generator=generator))
+            each = scales.kron(torch.ones(128, 128))[: len(weight), : weight.shape[1]]
+            narrow[name] = (weight / each).to(torch.float8_e4m3fn)
+            narrow[f"{name}_scale_inv"], wide[name] = scales, narrow[name].float() * each
+    settings = FP8 | dict(modules_to_not_convert=exempt)
+    folders = (
+        with_config(model, folder / "narrow", quantization_config=settings),
+        with_config(model, folder / "wide"),
+    )
+    for weights, own in zip((narrow, wide), folders, strict=True):
+        save_file(weights, own / "model.safetensors", metadata={"format": "pt"})
+    return folders
+
+
+@pytest.mark.parametrize(
+    ("family", "exempt"),
+    [
+        ("deepseek_v3", []),
+        ("qwen3_next", ["in_proj_ba", "model.layers.1.mlp.experts", "lm_head"]),
+        ("nemotron_h", ["backbone.layers.1.mixer"]),
+        ("falcon_h1", []),
+    ],
+)
+def test_block_scaled_weights_stay_8_bit(start, tiny, tmp_path, family, exempt):
+    model = tiny(family, hidden_size=160, moe_intermediate_size=144)
+    narrow, wide = quantized(model, tmp_path, exempt)
+    llm = start(narrow)
+    assert_matches(wide, llm.generate([tokens(70), tokens(3)], greedy()))
+    held = llm.executor.decoder.weights()
+    stored = load_file(narrow / "model.safetensors")
+    assert sum(
+        weight.target.numel() for weight in held.values() if weight.target.itemsize == 1
+    ) == (
+        sum(w.numel() for name, w in stored.items() if w.itemsize == 1 and "kv_b_proj" not in name)
+    )
+
+
+def test_dummy_fp8_weights(start, tiny, tmp_path):
+    model = with_config(tiny("deepseek_v3"), tmp_path, quantization_config=FP8)
+    (result,) = start(model, load_format="dummy").generate(tokens(20), greedy())
+    assert -100 < result.outputs[0].cumulative_logprob < 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (FP8 | dict(weight_block_size=[64, 64]), r"weight_block_size to \[64, 64\].*\[128, 128\]"),
+        (dict(quant_method="fp8"), "weight_block_size to None"),
+        (FP8 | dict(activation_scheme="static"), "activation_scheme.*'dynamic'"),
+        (FP8 | dict(ignored_layers=["experts.1"]), r"exempts .*experts\.1\.gate_proj"),
+        (FP8 | dict(ignored_layers=["q_proj"]), "exempts only some of .*q_proj"),
+        (dict(quant_method="modelopt", quant_algo="NVFP4"), "NVFP4.*plan"),
+        (dict(quant_method="compressed-tensors", format="nvfp4-pack-quantized"), "NVFP4.*plan"),
+        (dict(quant_method="modelopt", quant_algo="FP8"), "'modelopt' 'FP8'.*block-scaled"),
+    ],
+)
+def test_other_quantizations_are_refused(tiny, tmp_path, settings, message):
+    with pytest.raises(CheckpointError, match=message):
+        LLM(with_config(tiny("glm4_moe"), tmp_path, quantization_config=settings))
+
+
+def test_nvfp4_is_sized(tmp_path):
+    model = with_config(outside_file("configs/Qwen3-4B"), tmp_path)
+    whole = build_decoder(Checkpoint.open(model), BFLOAT16)
+    settings = dict(quant_algo="NVFP4", exclude_modules=["lm_head", "model.layers.*.self_attn*"])
+    (model / "hf_quant_config.json").write_text(json.dumps(dict(quantization=settings)))
+    sized = build_decoder(Checkpoint.open(model), BFLOAT16, sizing_only=True)
+    mlp_weights = 36 * 3 * 2560 * 9728
+    assert whole.weight_bytes - sized.weight_bytes == mlp_weights * (2 - 1 / 2 - 1 / 16)
+    assert sized.cache_arrays() == whole.cache_arrays()
+    with pytest.raises(CheckpointError, match=r"hf_quant_config\.json.*NVFP4"):
+        build_decoder(Checkpoint.open(model), BFLOAT16)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "size", "shrinks_to"),
+    [
+        ("qwen3_5", dict(kv_dtype="fp8"), "kv_bytes_per_token", 2 * 2 * 2 * 32),
+        ("deepseek_v3", dict(kv_dtype="fp8"), "kv_bytes_per_token", 2 * (32 + 16)),
+        ("qwen3_5", dict(state_dtype="bfloat16"), "state_bytes", 2 * (2048 * 2 + 3 * 192 * 4)),
+        ("falcon_h1", dict(state_dtype="float16"), "state_bytes", 2 * (4096 * 2 + 3 * 256 * 4)),
+    ],
+    ids=str,
+)
+def test_smaller_caches_stay_close(start, tiny, family, options, size, shrinks_to):
+    # With every expert chosen, a small error cannot become a large one by changing the choice.
+    model = tiny(family, num_experts_per_tok=4)
+    llm = start(model, **options)
+    results = [llm.generate(tokens(150), greedy())[0] for _ in range(2)]
+    assert getattr(llm.cache.spec, size) == shrinks_to
+    assert results[1].num_cached_tokens == 149
+    limit = 1.0 if "kv_dtype" in options else 0.05
+    assert all(worst_error(model, result) < limit for result in results)

@@ -1,0 +1,113 @@
+"""One checkpoint, written in each of the ways that published ones are."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from plait import LLM, CheckpointError
+from support.engines import greedy, tokens
+
+ABSENT = object()
+
+
+def respelled(model, folder, changes=None, rewrite=dict):
+    config = json.loads((model / "config.json").read_text()) | (changes or {})
+    config = {key: value for key, value in config.items() if value is not ABSENT}
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(rewrite(load_file(model / "model.safetensors")), folder / "model.safetensors")
+    return folder
+
+
+def assert_identical(start, model, other):
+    want, got = (
+        start(folder, cuda_graphs=False).generate(tokens(40), greedy(3))[0].outputs[0]
+        for folder in (model, other)
+    )
+    assert (got.token_ids, got.logprobs) == (want.token_ids, want.logprobs)
+
+
+def stacked(weights):
+    """All experts in one tensor, each gate joined to its `up_proj`."""
+    for name in [name for name in weights if name.endswith(".experts.0.down_proj.weight")]:
+        at = name.removesuffix("0.down_proj.weight")
+        up = ["gate", "up"] if f"{at}0.gate_proj.weight" in weights else ["up"]
+        for parts in (up, ["down"]):
+            each = [[weights.pop(f"{at}{e}.{p}_proj.weight") for p in parts] for e in range(4)]
+            weights[f"{at}{'_'.join(parts)}_proj"] = torch.stack([torch.cat(own) for own in each])
+    return weights
+
+
+def renamed(weights, old, new):
+    return {name.replace(old, new): weight for name, weight in weights.items()}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3_next", dict(layer_types=ABSENT, full_attention_interval=2)),
+        ("qwen3_next", dict(rope_parameters=ABSENT, rope_theta=10000, rope_scaling=None)),
+        ("nemotron_h", dict(layers_block_type=ABSENT, hybrid_override_pattern="M*-M*E")),
+        ("nemotron_h", dict(layers_block_type="mamba attention mlp mamba attention moe".split())),
+        ("nemotron_h", dict(expand=7, time_step_min=0.5, time_step_limit=ABSENT)),
+        ("granitemoehybrid", dict(layer_types=["mamba", "attention"] * 2)),
+        ("granitemoehybrid", dict(position_embedding_type="nope", mamba_d_head="auto")),
+        ("falcon_h1", dict(mamba_d_ssm=None, time_step_limit=[0.0, float("inf")])),
+        ("lfm2", dict(layer_types=ABSENT, full_attn_idxs=[1, 3])),
+        ("lfm2", dict(intermediate_size=ABSENT, block_ff_dim=96)),
+        ("lfm2", dict(tie_word_embeddings=ABSENT, tie_embedding=False)),
+        ("glm4_moe", dict(rope_parameters=ABSENT, rope_theta=10000, partial_rotary_factor=0.5)),
+        ("deepseek_v3", dict(rope_interleave=ABSENT, head_dim=ABSENT, scoring_func="sigmoid")),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "+".join(value),
+)
+def test_config_spellings(start, tiny, tmp_path, family, changes):
+    assert_identical(start, tiny(family), respelled(tiny(family), tmp_path, changes))
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "deepseek_v3"])
+def test_stacked_experts(start, tiny, tmp_path, family):
+    assert_identical(start, tiny(family), respelled(tiny(family), tmp_path, rewrite=stacked))
+
+
+def test_nested_stacked_experts_beside_a_vision_tower(start, tiny, tmp_path):
+    def nested(weights):
+        weights = renamed(stacked(weights), "model.", "model.language_model.")
+        return weights | {"model.visual.patch_embed.proj.bias": torch.ones(3)}
+
+    flat = tiny("qwen3_5_moe")
+    text = json.loads((flat / "config.json").read_text())
+    changes = dict.fromkeys(text, ABSENT) | dict(model_type="qwen3_5_moe", text_config=text)
+    assert_identical(start, flat, respelled(flat, tmp_path, changes, nested))
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3"])
+def test_a_draft_layer_is_left_unread(start, tiny, tmp_path, family):
+    def with_draft(weights):
+        return weights | {"model.layers.2.eh_proj.weight": torch.ones(64, 128)}
+
+    assert_identical(start, tiny(family), respelled(tiny(family), tmp_path, rewrite=with_draft))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("nemotron_h", dict(hybrid_override_pattern="M*X"), r"override_pattern.*'X'.*M, \*, -, E"),
+        ("nemotron_h", dict(layers_block_type=["hyena"]), "layers_block_type.*'hyena'.*moe"),
+        ("nemotron_h", dict(mlp_hidden_act="gelu"), "mlp_hidden_act.*'gelu'.*'relu2'"),
+        ("nemotron_h", dict(sliding_window=128), "sliding_window"),
+        ("nemotron_h", dict(n_groups=3), r"mamba_num_heads \(8\).*n_groups \(3\)"),
+        ("granitemoehybrid", dict(layer_types=["moe"] * 4), "layer_types.*'moe'.*mamba"),
+        ("granitemoehybrid", dict(position_embedding_type="alibi"), "embedding_type.*'rope'"),
+        ("lfm2", dict(layer_types=["sliding_attention"] * 4), "layer_types.*conv"),
+        ("qwen3_next", dict(num_experts_per_tok=5), "num_experts_per_tok to 5.*1 to 4"),
+        ("deepseek_v3", dict(scoring_func="softmax"), "scoring_func.*'sigmoid'"),
+        ("glm4_moe", dict(n_group=3), "n_routed_experts.*n_group"),
+    ],
+    ids=lambda value: "+".join(value) if isinstance(value, dict) else None,
+)
+def test_a_refusal_names_the_key(tiny, tmp_path, family, changes, message):
+    (respelled(tiny(family), tmp_path, changes) / "model.safetensors").unlink()
+    with pytest.raises(CheckpointError, match=message):
+        LLM(tmp_path)
