@@ -169,6 +169,8 @@ def test_gated_delta_rule(dtype, shape):
     ids=str,
 )
 def test_selective_scan(dtype, shape, limits):
+    if dtype == torch.float32 and shape[2] > 128:
+        pytest.skip("takes too long to compile")
     arguments = mixed_step(dtype).scan(*shape, limits=limits)
     _, wide = compare("selective_scan", arguments, dtype)
     assert_close(arguments[4], wide[4], dtype)

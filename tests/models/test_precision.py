@@ -14,6 +14,7 @@ from plait.models.decoder import Dtypes
 from plait.models.registry import build_decoder
 from support.engines import assert_matches, greedy, tokens, worst_error
 from support.places import outside_file
+from support.tiny_models import stack_experts
 
 FP8 = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])
 BFLOAT16 = Dtypes(torch.bfloat16, "float32", "bfloat16")
@@ -72,6 +73,13 @@ def test_block_scaled_weights_stay_8_bit(start, tiny, tmp_path, family, exempt):
     )
 
 
+def test_stacked_8_bit_experts(start, tiny, tmp_path):
+    narrow, wide = quantized(tiny("glm4_moe", moe_intermediate_size=128), tmp_path, [])
+    file = narrow / "model.safetensors"
+    save_file(stack_experts(stack_experts(load_file(file)), "_scale_inv"), file)
+    assert_matches(wide, start(narrow).generate(tokens(30), greedy()))
+
+
 def test_dummy_fp8_weights(start, tiny, tmp_path):
     model = with_config(tiny("deepseek_v3"), tmp_path, quantization_config=FP8)
     (result,) = start(model, load_format="dummy").generate(tokens(20), greedy())
@@ -82,13 +90,13 @@ def test_dummy_fp8_weights(start, tiny, tmp_path):
     ("settings", "message"),
     [
         (FP8 | dict(weight_block_size=[64, 64]), r"weight_block_size to \[64, 64\].*\[128, 128\]"),
-        (dict(quant_method="fp8"), "weight_block_size to None"),
+        (dict(quant_method="fp8"), "per-tensor FP8.*block-scaled"),
         (FP8 | dict(activation_scheme="static"), "activation_scheme.*'dynamic'"),
         (FP8 | dict(ignored_layers=["experts.1"]), r"exempts .*experts\.1\.gate_proj"),
         (FP8 | dict(ignored_layers=["q_proj"]), "exempts only some of .*q_proj"),
         (dict(quant_method="modelopt", quant_algo="NVFP4"), "NVFP4.*plan"),
         (dict(quant_method="compressed-tensors", format="nvfp4-pack-quantized"), "NVFP4.*plan"),
-        (dict(quant_method="modelopt", quant_algo="FP8"), "'modelopt' 'FP8'.*block-scaled"),
+        (dict(quant_method="modelopt", quant_algo="W4A8_AWQ"), "'modelopt' 'W4A8_AWQ'"),
     ],
 )
 def test_other_quantizations_are_refused(tiny, tmp_path, settings, message):
@@ -96,16 +104,17 @@ def test_other_quantizations_are_refused(tiny, tmp_path, settings, message):
         LLM(with_config(tiny("glm4_moe"), tmp_path, quantization_config=settings))
 
 
-def test_nvfp4_is_sized(tmp_path):
+@pytest.mark.parametrize(("algorithm", "bits"), [("NVFP4", 4.5), ("FP8", 8)])
+def test_formats_that_cannot_run_are_sized(tmp_path, algorithm, bits):
     model = with_config(outside_file("configs/Qwen3-4B"), tmp_path)
     whole = build_decoder(Checkpoint.open(model), BFLOAT16)
-    settings = dict(quant_algo="NVFP4", exclude_modules=["lm_head", "model.layers.*.self_attn*"])
+    settings = dict(quant_algo=algorithm, exclude_modules=["lm_head", "model.layers.*.self_attn*"])
     (model / "hf_quant_config.json").write_text(json.dumps(dict(quantization=settings)))
     sized = build_decoder(Checkpoint.open(model), BFLOAT16, sizing_only=True)
     mlp_weights = 36 * 3 * 2560 * 9728
-    assert whole.weight_bytes - sized.weight_bytes == mlp_weights * (2 - 1 / 2 - 1 / 16)
+    assert whole.weight_bytes - sized.weight_bytes == pytest.approx(mlp_weights * (16 - bits) / 8)
     assert sized.cache_arrays() == whole.cache_arrays()
-    with pytest.raises(CheckpointError, match=r"hf_quant_config\.json.*NVFP4"):
+    with pytest.raises(CheckpointError, match=rf"hf_quant_config\.json.*{algorithm}"):
         build_decoder(Checkpoint.open(model), BFLOAT16)
 
 

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from plait import LLM, CheckpointError
 from support.engines import greedy, tokens
+from support.tiny_models import stack_experts
 
 ABSENT = object()
 
@@ -26,17 +27,6 @@ def assert_identical(start, model, other):
         for folder in (model, other)
     )
     assert (got.token_ids, got.logprobs) == (want.token_ids, want.logprobs)
-
-
-def stacked(weights):
-    """All experts in one tensor, each gate joined to its `up_proj`."""
-    for name in [name for name in weights if name.endswith(".experts.0.down_proj.weight")]:
-        at = name.removesuffix("0.down_proj.weight")
-        up = ["gate", "up"] if f"{at}0.gate_proj.weight" in weights else ["up"]
-        for parts in (up, ["down"]):
-            each = [[weights.pop(f"{at}{e}.{p}_proj.weight") for p in parts] for e in range(4)]
-            weights[f"{at}{'_'.join(parts)}_proj"] = torch.stack([torch.cat(own) for own in each])
-    return weights
 
 
 def renamed(weights, old, new):
@@ -68,12 +58,12 @@ def test_config_spellings(start, tiny, tmp_path, family, changes):
 
 @pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "deepseek_v3"])
 def test_stacked_experts(start, tiny, tmp_path, family):
-    assert_identical(start, tiny(family), respelled(tiny(family), tmp_path, rewrite=stacked))
+    assert_identical(start, tiny(family), respelled(tiny(family), tmp_path, rewrite=stack_experts))
 
 
 def test_nested_stacked_experts_beside_a_vision_tower(start, tiny, tmp_path):
     def nested(weights):
-        weights = renamed(stacked(weights), "model.", "model.language_model.")
+        weights = renamed(stack_experts(weights), "model.", "model.language_model.")
         return weights | {"model.visual.patch_embed.proj.bias": torch.ones(3)}
 
     flat = tiny("qwen3_5_moe")

@@ -140,6 +140,20 @@ def add_mtp(out_dir, seed: int = 0) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
+def stack_experts(weights: dict[str, torch.Tensor], suffix: str = "") -> dict[str, torch.Tensor]:
+    """The other published layout: all experts in one tensor, each gate joined to its `up_proj`."""
+    weights, first = dict(weights), f"0.down_proj.weight{suffix}"
+    for at in [name.removesuffix(first) for name in weights if name.endswith(f".experts.{first}")]:
+        up = ["gate", "up"] if f"{at}0.gate_proj.weight{suffix}" in weights else ["up"]
+        for parts in (up, ["down"]):
+            each = [
+                torch.cat([weights.pop(f"{at}{expert}.{p}_proj.weight{suffix}") for p in parts])
+                for expert in range(_ROUTED["n_routed_experts"])
+            ]
+            weights[f"{at}{'_'.join(parts)}_proj{suffix}"] = torch.stack(each)
+    return weights
+
+
 def _sensitive_value(config, name: str, weight: torch.Tensor) -> torch.Tensor:
     noise = torch.randn_like(weight)
     embedding_scale = config.hidden_size**-0.5 if config.model_type == "gemma3_text" else 1.0

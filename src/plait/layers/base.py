@@ -19,7 +19,8 @@ class Step(NamedTuple):
     layout: Layout
 
 
-Quantization = Literal["fp8", "nvfp4"]
+Quantization = Literal["block-scaled FP8", "per-tensor FP8", "NVFP4"]
+"""Only the first can be run. The others can be sized."""
 
 
 class Projection(Protocol):

@@ -28,10 +28,12 @@ def quantized_placeholders(
 ) -> tuple[nn.Parameter, nn.Parameter]:
     """Values and scales for matrices of `shape`, which is [..., outputs, inputs]."""
     *stack, outputs, inputs = shape
-    if kind == "nvfp4":
+    if kind == "NVFP4":
         values = placeholder(*stack, outputs, -(-inputs // 2), dtype=torch.uint8)
         groups = -(-inputs // _NVFP4_GROUP)
         return values, placeholder(*stack, outputs, groups, dtype=torch.float8_e4m3fn)
-    rows = outputs if scale_each_output else blocks_in(outputs)
     values = placeholder(*shape, dtype=torch.float8_e4m3fn)
+    if kind == "per-tensor FP8":
+        return values, placeholder(*stack, 1, 1)
+    rows = outputs if scale_each_output else blocks_in(outputs)
     return values, placeholder(*stack, rows, blocks_in(inputs))

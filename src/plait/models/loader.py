@@ -94,6 +94,11 @@ def _separated(name: str, stored: Stored) -> Iterator[tuple[str, Stored]]:
             yield from _separated(f"{experts}.{index}.{projection}.weight{suffix}", one)
     elif ".gate_up_proj." in name and stored.shape and stored.shape[0] % 2 == 0:
         rows = stored.shape[0] // 2
+        if stored.dtype == _FP8_TYPE and rows % FP8_BLOCK:
+            raise CheckpointError(
+                f"{stored.name} joins two 8-bit matrices of {rows} rows, so that they share a "
+                f"block. Supported: multiples of {FP8_BLOCK}."
+            )
         for half, first in ((".gate_proj.", 0), (".up_proj.", rows)):
             part = *stored.part, slice(first, first + rows)
             one = stored._replace(shape=(rows, *stored.shape[1:]), part=part)
@@ -116,7 +121,8 @@ def _check(stored: Stored, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> N
 
 
 def _read(tensors: safe_open, stored: Stored) -> torch.Tensor:
-    values = tensors.get_tensor(stored.name)[stored.part]
+    name, part = stored.name, stored.part
+    values = tensors.get_slice(name)[part] if part else tensors.get_tensor(name)
     if stored.scales is None:
         return values
     with safe_open(stored.scales.file, "pt") as others:

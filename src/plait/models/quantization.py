@@ -37,28 +37,33 @@ def scheme_of(checkpoint: Checkpoint, sizing_only: bool) -> Scheme | None:
     if not isinstance(settings, dict):
         raise CheckpointError(f"{key} is {settings!r}, which is not supported. {_SUPPORTED}")
     exempt = [str(name) for listing in _EXEMPTING_KEYS for name in settings.get(listing) or ()]
-    method, algorithm = settings.get("quant_method"), settings.get("quant_algo")
-    if algorithm == "NVFP4" or settings.get("format") == "nvfp4-pack-quantized":
-        if sizing_only:
-            return Scheme("nvfp4", exempt)
+    kind = _kind_of(key, settings)
+    if kind != "block-scaled FP8" and not sizing_only:
         raise CheckpointError(
-            f"{key} asks for NVFP4 weights, which `plait plan` can size but plait cannot run. "
+            f"{key} asks for {kind} weights, which `plait plan` can size but plait cannot run. "
             + _SUPPORTED
         )
+    return Scheme(kind, exempt)
+
+
+def _kind_of(key: str, settings: dict[str, Any]) -> Quantization:
+    method, algorithm = settings.get("quant_method"), settings.get("quant_algo")
+    if algorithm == "NVFP4" or settings.get("format") == "nvfp4-pack-quantized":
+        return "NVFP4"
+    if algorithm == "FP8" or (method == "fp8" and not settings.get("weight_block_size")):
+        return "per-tensor FP8"
     if method != "fp8":
         asked = " ".join(repr(word) for word in (method, algorithm) if word) or repr(settings)
         raise CheckpointError(
             f"{key} asks for {asked} weights, which are not supported. {_SUPPORTED}"
         )
-    # No block size means one scale for a whole tensor.
-    given = {"weight_block_size": None} | settings
     for name, supported in _FP8_SETTINGS.items():
-        if given.get(name, supported) != supported:
+        if settings.get(name, supported) != supported:
             raise CheckpointError(
-                f"{key} sets {name} to {given[name]!r}, which is not supported. "
+                f"{key} sets {name} to {settings[name]!r}, which is not supported. "
                 f"Supported: {supported!r}."
             )
-    return Scheme("fp8", exempt)
+    return "block-scaled FP8"
 
 
 def quantize(decoder: Decoder, family: Family, scheme: Scheme) -> None:

@@ -114,6 +114,6 @@ def selective_scan(
         block_value, wide = min(32, padded(value_size)), value.dtype == torch.float32
         _scan[triton.cdiv(value_size, block_value), heads, layout.num_prefills](
             *given, layout.piece_offsets, layout.pieces, layout.num_decodes, *strides, *shape,
-            block_value, PIECE_TOKENS, num_warps=8 if wide else 4, num_stages=1 if wide else 3,
+            block_value, PIECE_TOKENS, num_warps=16 if wide else 4, num_stages=1 if wide else 3,
         )  # fmt: skip
     return out
