@@ -50,8 +50,8 @@ class Linear(nn.Module):
         self.weight = placeholder(all_rows - rows, inputs, dtype=self.weight.dtype)
 
     def weights(self) -> dict[str, Weight]:
-        weights, first = {}, 0
-        quantized_rows = self.shape[0] - len(self.weight)
+        weights: dict[str, Weight] = {}
+        first, quantized_rows = 0, self.shape[0] - len(self.weight)
         for name, size in self.out_sizes.items():
             own, multiplier = slice(first, first + size), self.multipliers.get(name, 1.0)
             convert = self._converter(name, multiplier * self.input_multiplier)

@@ -69,8 +69,9 @@ def no_rope(config: Config) -> Rope:
 def attention_from(config: Config, rope: Rope, dtypes: Dtypes, **variant: Any) -> Attention:
     require_multiple(config, "num_attention_heads", "num_key_value_heads")
     heads = config.num_attention_heads, config.num_key_value_heads, head_size_of(config)
-    biases = dict.fromkeys(("bias", "out_bias"), getattr(config, "attention_bias", False))
-    return Attention(config.hidden_size, *heads, rope, dtypes.model, dtypes.kv, **biases | variant)
+    bias = getattr(config, "attention_bias", False)
+    variant = {"bias": bias, "out_bias": bias} | variant
+    return Attention(config.hidden_size, *heads, rope, dtypes.model, dtypes.kv, **variant)
 
 
 def mamba_shape_from(config: Config) -> MambaShape:

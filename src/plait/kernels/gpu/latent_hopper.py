@@ -13,7 +13,7 @@ from plait.kernels.gpu.softmax import split_span
 
 
 @gluon.jit
-def _start_copy(tile, first_row, count):
+def _start_copy(tile, first_row, count: gl.tensor):
     """Rows from `count` on are not read, and become zero."""
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0])
     rows = gl.arange(0, tile.shape[0], gl.SliceLayout(1, layout))[:, None]
