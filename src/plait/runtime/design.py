@@ -27,8 +27,8 @@ def design_engine(checkpoint: Checkpoint, options: Options, *, sizing_only: bool
     precision = resolve_precision(options, checkpoint, has_gpu, reasons)
     if sizing_only and options.device == "auto":
         reasons.choose("device", None, precision.device, "sizing assumes a GPU")
-    dtypes = Dtypes(getattr(torch, precision.dtype), precision.state_dtype)
-    decoder = build_decoder(checkpoint, dtypes)
+    dtypes = Dtypes(getattr(torch, precision.dtype), precision.state_dtype, precision.kv_dtype)
+    decoder = build_decoder(checkpoint, dtypes, sizing_only=sizing_only)
     arrays = decoder.cache_arrays()
     kv_bytes_per_token = CacheSpec(arrays).kv_bytes_per_token
     settings = resolve_settings(
