@@ -38,9 +38,8 @@ def disk_bytes(folder):
     return sum(file.stat().st_blocks * 512 for file in files(folder))
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "llama"])
-def test_restored_from_each_tier(start, tiny, family, tier, lower):
-    llm = start(tiny(family), **lower)
+def test_a_tier_hit_and_then_a_device_hit(start, tiny, tier, lower):
+    llm = start(tiny("qwen3_5"), **lower)
     (first,) = llm.generate(tokens(150), greedy())
     llm.push_down("device")
     prompt = tokens(150) + first.outputs[0].token_ids + tokens(20)
@@ -49,7 +48,7 @@ def test_restored_from_each_tier(start, tiny, family, tier, lower):
         Reuse(**{tier: 157}, new_text=21),
         Reuse(device=177, new_text=1),
     ]
-    assert_matches(tiny(family), results)
+    assert_matches(tiny("qwen3_5"), results)
 
 
 def test_only_what_the_device_lacks_is_loaded(start, tiny):

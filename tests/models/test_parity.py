@@ -62,6 +62,16 @@ def test_chunked_prefill_mixed_with_decode(start, model):
     assert_matches(model, results)
 
 
+def test_restored_from_each_tier(start, model, tmp_path):
+    llm = start(model, host_cache="64MiB", disk_cache=tmp_path)
+    results = llm.generate(tokens(100), greedy(3))
+    for above in (["device"], ["device", "host"]):
+        llm.push_down(*above)
+        results += llm.generate(tokens(100), greedy(3))
+    assert (results[1].reuse.host, results[2].reuse.disk) == (99, 99)
+    assert_matches(model, results)
+
+
 def test_preempted(start, model):
     spec = start(model, cuda_graphs=False).cache.spec
     # Three prompts fit with a little to spare, and their replies do not.
