@@ -42,6 +42,7 @@ def test_text_in_the_file_stays_text(tmp_path, encoding):
         ("dtype: int8", "'int8' for dtype.*bfloat16"),
         ("max_batch_size: 0", "max_batch_size.*>= 1"),
         ("port: 1\nport: 2", "port is repeated on line 2"),
+        ("api_key: ''", "api_key"),
         ("- a", "key: value"),
         ("a: [", "not valid YAML"),
     ],

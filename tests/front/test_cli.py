@@ -2,6 +2,7 @@ import json
 import subprocess
 
 import pytest
+from transformers import Qwen3_5TextConfig
 
 from support.places import POCKET
 from support.servers import PLAIT, SMALL
@@ -54,3 +55,42 @@ def test_bench_engine_reports_against_its_floor():
 def test_bench_scheduler():
     report = json.loads(plait("bench", "scheduler", "--steps", "200", "--json").stdout)
     assert report["decode"][0]["batch_size"] == 256
+
+
+def test_bench_reuse():
+    flags = "--host-cache", "64MiB", "--prefix", "3000", "--requests", "1", *SMALL
+    report = json.loads(plait("bench", "reuse", POCKET, *flags, "--json").stdout)
+    assert [row["from"] for row in report["first_token"]] == ["cold", "device", "host"]
+    assert len(report["nothing_hits"]) == 3
+
+
+@pytest.fixture
+def nine_b(tmp_path):
+    Qwen3_5TextConfig().save_pretrained(tmp_path)
+    return tmp_path
+
+
+def test_plan_needs_only_the_config(nine_b):
+    done = plait("plan", nine_b, "--cache-memory", "10GiB", "--lengths", "2048,40000", "--json")
+    plan, state_bytes = json.loads(done.stdout), 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)
+    for sizes in (plan, *plan["ranks"]):
+        assert (sizes["kv_bytes_per_token"], sizes["state_bytes"]) == (32768, state_bytes)
+    assert [row["requests"] for row in plan["fits"]] == [
+        (10 << 30) // (state_bytes + (64 << 20)),
+        0,
+    ]
+    assert plan["choices"]["dtype"]["value"] == "bfloat16"
+    assert all(choice["reason"] for choice in plan["choices"].values())
+    assert "one state: 49.12 MiB" in done.stderr
+
+
+def test_replay_with_two_budgets_a_host_tier_and_a_plot(nine_b):
+    flags = "--cache-memory", "1g,32g", "--host-cache", "4g", "--concurrency", "4", "--json"
+    done = plait("replay", "chat", "--model", nine_b, *flags, "--plot", nine_b / "hits.svg")
+    report = json.loads(done.stdout)
+    small, large = report["runs"]
+    assert report["requests"] == 256
+    assert report["hit_rate"] == large["cached_tokens"] / large["prompt_tokens"] > small["hit_rate"]
+    assert small["tokens"]["host"] > 0 == large["tokens"]["host"]
+    assert large["follow_up_hit_rate"] >= 0.8
+    assert "<svg" in (nine_b / "hits.svg").read_text()

@@ -2,7 +2,6 @@
 
 import json
 import random
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -146,6 +145,8 @@ def test_a_model_without_a_tokenizer_serves_exact_logprobs(tiny):
         (dict(prompt="a", max_tokens=40000), "40001 tokens.*32768"),
         (dict(prompt="a", logit_bias={"99999": 1}), "logit_bias"),
         (dict(prompt="a", best_of=3), "best_of"),
+        (dict(prompt=[1, 2.5]), "prompt.1: .*integer"),
+        (dict(prompt=["a"] * 40, n=100), "Prompts times n"),
         (dict(messages=[]), "messages"),
         (dict(messages=[user([{"type": "image_url"}])]), "image_url"),
         (dict(messages=[user("a")], chat_template_kwargs={"chat_template": "x"}), "chat_template"),
@@ -190,11 +191,7 @@ def test_a_request_too_large_for_the_budget_gets_the_numbers():
 
 def test_five_hundred_dropped_connections_leak_nothing(tiny):
     def connect(prompt, stream):
-        body = json.dumps(dict(prompt=prompt, max_tokens=3000, stream=stream))
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n"
-        connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port))
-        connection.sendall(f"{head}Content-Type: application/json\r\n\r\n{body}".encode())
-        return connection
+        return server.connect(json.dumps(dict(prompt=prompt, max_tokens=3000, stream=stream)))
 
     def warm():
         return server.client.completions.create(model="m", prompt=tokens(200), temperature=0)
@@ -215,7 +212,7 @@ def test_five_hundred_dropped_connections_leak_nothing(tiny):
             for connection in (decoding, *others):
                 connection.close()
             assert server.wait_until_idle()["tiers"]["device"]["active_bytes"] == 0
-        # Had any request run on to its end, it would have left thousands of tokens behind.
-        assert server.cache()["tiers"]["device"]["kv_bytes"] < 100 * 128 * 1024
+        # Had the dropped requests run on, all 400 cold prompts would have started.
+        assert server.cache()["prompt_tokens"]["new_text"] < 300 * 1000
         assert (cached(cold), cached(warm())) == (0, 199)
         assert "Traceback" not in server.log

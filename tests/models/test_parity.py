@@ -1,5 +1,6 @@
 """Every family against transformers, in float32, however the tokens get computed."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -73,15 +74,27 @@ def test_restored_from_each_tier(start, model, tmp_path):
 
 
 def test_preempted(start, model):
-    spec = start(model, cuda_graphs=False).cache.spec
-    # Three prompts fit with a little to spare, and their replies do not.
-    chunk, page_bytes = (2 << 20 if GPU else 4096), 16 * spec.kv_bytes_per_token
-    page_chunks = -(-9 * page_bytes // chunk)
-    budget = (page_chunks + -(-3 * spec.state_bytes // chunk)) * chunk
-    llm = start(model, cache_memory=budget, page_size=16, max_batch_tokens=4096)
-    share = page_chunks * chunk // page_bytes * 16 // 3
-    results = llm.generate([tokens(share - 20, seed) for seed in range(3)], greedy(60))
+    llm = start(model, page_size=16)
+    cache, scheduler, step = llm.cache, llm.engine.scheduler, llm.engine.step
+    hog, filler = None, np.zeros(1, np.int32)
+
+    def step_with_memory_running_out():
+        """Once all three decode, another lease takes every free page until one must yield."""
+        nonlocal hog
+        progress = step()
+        if hog is None and llm.plans[-1].num_decodes == 3:
+            assert cache.acquire(hog := cache.open(filler), filler)
+            for pages in (4096, 256, 16, 1):
+                while cache.extend(hog, hog.room + 16 * pages):
+                    pass
+        elif scheduler.preemptions and len(hog.pages):
+            cache.release(hog)
+        return progress
+
+    llm.engine.step = step_with_memory_running_out
+    results = llm.generate([tokens(28, seed) for seed in range(3)], greedy(12))
     assert llm.cache_stats()["preemptions"] > 0
+    assert llm.computed_tokens > 3 * 28 + 20, "a preempted request computes its reply again"
     assert_matches(model, results)
 
 

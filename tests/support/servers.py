@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -65,10 +66,18 @@ class Server:
     def cache(self):
         return self.http.get("/v1/cache").raise_for_status().json()
 
+    def connect(self, body):
+        """A completion on a bare socket, which a test can drop at any moment."""
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n"
+        connection = socket.create_connection(("127.0.0.1", httpx.URL(self.url).port))
+        connection.sendall(f"{head}Content-Type: application/json\r\n\r\n{body}".encode())
+        return connection
+
     def wait_until_idle(self):
         def idle():
             stats = self.cache()
-            return not stats["running_requests"] and not stats["waiting_requests"] and stats
+            busy = stats["running_requests"] + stats["waiting_requests"] + stats["transfers"]
+            return not busy and stats
 
         return eventually(idle)
 

@@ -58,7 +58,7 @@ def _first_tokens(workload: Workload, prefix: int) -> dict[str, float]:
             engine.step()
             engine.finish_transfers()
             seconds["load"] = time.perf_counter() - began
-        while not (progress := engine.step()):
+        while not ((progress := engine.step()) and progress.reuse):
             pass
         seconds[name] = time.perf_counter() - began
         if name != "cold" and getattr(progress.reuse[request.id], name) != prefix:

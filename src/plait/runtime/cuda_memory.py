@@ -47,7 +47,7 @@ class CudaBacking:
         self._sizes = [sink + max_budget_bytes for sink in sink_bytes]
         self._bases = [int(_checked(driver.cuMemAddressReserve(n, 0, 0, 0))) for n in self._sizes]
         self._chunks: list[Any] = []
-        self._chunk_bytes = 0
+        self._chunk_bytes = self._page_chunks = 0
         self._sinks = [self._create(size) for size in sink_bytes]
         self.ranges = []
         for base, size, sink, own in zip(
@@ -69,7 +69,9 @@ class CudaBacking:
     def partition(self, op: Partition, chunk_bytes: int) -> None:
         if op.total_chunks != len(self._chunks):
             self._chunk_bytes = chunk_bytes
-            self._resize(op.total_chunks, op.pool_chunks[Kind.PAGE])
+            # The pages end by the smaller of their two shares, and the states begin after it.
+            self._resize(op.total_chunks, min(self._page_chunks, op.pool_chunks[Kind.PAGE]))
+        self._page_chunks = op.pool_chunks[Kind.PAGE]
 
     def close(self) -> None:
         if not self._sinks:
