@@ -83,7 +83,8 @@ def test_preempted(start, model):
         nonlocal hog
         progress = step()
         if hog is None and llm.plans[-1].num_decodes == 3:
-            assert cache.acquire(hog := cache.open(filler), filler)
+            hog = cache.open(filler)
+            assert cache.acquire(hog, filler)
             for pages in (4096, 256, 16, 1):
                 while cache.extend(hog, hog.room + 16 * pages):
                     pass
