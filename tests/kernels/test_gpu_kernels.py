@@ -94,7 +94,7 @@ def test_attention(dtype, shape, page_size):
     ids=str,
 )
 def test_latent_attention(dtype, shape, page_size):
-    case = Case(dtype, [1, 63, 64, 127, 700], [(0, 3, []), (60, 7, [])], page_size)
+    case = Case(dtype, [1, 63, 64, 127, 700], [(0, 3, []), (60, 7, [])], page_size, splits=20)
     arguments, latent_query = case.latent(*shape)
     query, wide = compare("rotate_and_store", arguments, dtype)
     for got, want in zip(arguments[5], wide[5], strict=True):

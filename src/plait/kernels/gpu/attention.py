@@ -50,7 +50,7 @@ def _decode_splits(
     owner = tl.load(split_owners + split)
     if owner < 0:
         return
-    begin, end = split_span(split, split_offsets + owner, tl.load(positions + owner) + 1)
+    begin, end = split_span(split, split_offsets + owner, tl.load(positions + owner) + 1, 1)
 
     members, columns = tl.arange(0, BLOCK_GROUP), tl.arange(0, BLOCK)[None, :]
     heads, real = kv_head * (HEADS // KV_HEADS) + members, members < HEADS // KV_HEADS

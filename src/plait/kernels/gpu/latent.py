@@ -12,13 +12,16 @@ from plait.kernels.gpu.softmax import empty_partials, fold, merge_splits, split_
 from plait.kernels.interface import KvPages
 from plait.kernels.layout import Layout
 
+# A split's result for 64 heads is larger than a page, so short splits would mostly move results.
+_MIN_SPLIT_UNITS = 4
+
 
 @triton.jit(do_not_specialize=["num_decodes", "table_stride"])
 def _attend(
     query, latent_query, keys, values, out, log_weights, page_table, rows, positions,
     split_offsets, split_owners, num_decodes, scale, page_stride, table_stride,
     HEADS: tl.constexpr, KEY: tl.constexpr, RANK: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, TILE: tl.constexpr, BLOCK_KEY: tl.constexpr,
+    MIN_UNITS: tl.constexpr, BLOCK_HEADS: tl.constexpr, TILE: tl.constexpr, BLOCK_KEY: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
 ):  # fmt: skip
     """One split of a decode; or, without `log_weights`, the whole context of a prefill's token."""
@@ -33,7 +36,10 @@ def _attend(
         token = tl.load(split_owners + index)
         if token < 0:
             return
-        begin, end = split_span(index, split_offsets + token, tl.load(positions + token) + 1)
+        length = tl.load(positions + token) + 1
+        begin, end = split_span(index, split_offsets + token, length, MIN_UNITS)
+        if begin >= end:
+            return
 
     ks, ls = tl.arange(0, BLOCK_KEY)[None, :], tl.arange(0, BLOCK_RANK)[None, :]
     own, real = (token.to(tl.int64) * HEADS + heads)[:, None], (heads < HEADS)[:, None]
@@ -58,7 +64,7 @@ def _attend(
         tl.store(log_weights + at, peak + tl.log2(weight), heads < HEADS)
 
 
-def suits_hopper_kernel(pages: KvPages) -> bool:
+def _suits_hopper_kernel(pages: KvPages) -> bool:
     """Gluon has no interpreter, and its interface changes from one Triton to the next."""
     return (
         not triton.knobs.runtime.interpret
@@ -79,7 +85,7 @@ def latent_attention(
     wide = query.dtype == torch.float32
     block_heads, tile = (16, 16) if wide else (min(64, padded(heads)), min(32, page_size))
     kernel, blocking = _attend, [block_heads, tile, padded(key_size), padded(rank)]
-    if suits_hopper_kernel(pages):
+    if _suits_hopper_kernel(pages):
         from plait.kernels.gpu import latent_hopper
 
         kernel, blocking = latent_hopper.attend, [64]
@@ -89,13 +95,14 @@ def latent_attention(
             query, latent_query, *pages, results, log_weights, layout.page_table, layout.rows,
             layout.positions, layout.split_offsets, layout.split_owners, layout.num_decodes,
             scale * math.log2(math.e), pages.keys.stride(0), layout.page_table.stride(0),
-            heads, key_size, rank, page_size, *blocking, num_warps=8, num_stages=1 if wide else 3,
+            heads, key_size, rank, page_size, _MIN_SPLIT_UNITS, *blocking,
+            num_warps=8, num_stages=1 if wide else 3,
         )  # fmt: skip
 
     if layout.num_decodes:
         partials = empty_partials(out, layout)
         attend(len(layout.split_owners), *partials)
-        merge_splits(*partials, None, out, layout)
+        merge_splits(*partials, None, out, layout, _MIN_SPLIT_UNITS)
     if layout.num_prefills:
         attend(tokens - layout.num_decodes, out, None)
     return out

@@ -27,7 +27,7 @@ def attend(
     query, latent_query, keys, values, out, log_weights, page_table, rows, positions,
     split_offsets, split_owners, num_decodes, scale, page_stride, table_stride,
     HEADS: gl.constexpr, KEY: gl.constexpr, RANK: gl.constexpr, PAGE: gl.constexpr,
-    BLOCK_HEADS: gl.constexpr,
+    MIN_UNITS: gl.constexpr, BLOCK_HEADS: gl.constexpr,
 ):  # fmt: skip
     blocks: gl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     index, first_head = gl.program_id(0) // blocks, gl.program_id(0) % blocks * BLOCK_HEADS
@@ -39,7 +39,10 @@ def attend(
         token = gl.load(split_owners + index)
         if token < 0:
             return
-        begin, end = split_span(index, split_offsets + token, gl.load(positions + token) + 1)
+        length = gl.load(positions + token) + 1
+        begin, end = split_span(index, split_offsets + token, length, MIN_UNITS)
+        if begin >= end:
+            return
 
     dtype: gl.constexpr = query.dtype.element_ty
     shared: gl.constexpr = gl.NVMMASharedLayout(128, 16)

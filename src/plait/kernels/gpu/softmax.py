@@ -22,10 +22,18 @@ def fold(total, weight, peak, scores, scale, values):
 
 
 @triton.jit
-def split_span(split, own_offsets, length):
-    """Where a split begins and ends. `own_offsets` points at its owner's `split_offsets`."""
-    first_split = tl.load(own_offsets)
-    num_splits = tl.load(own_offsets + 1) - first_split
+def _used_splits(own_offsets, length, MIN_UNITS: tl.constexpr):
+    planned = tl.load(own_offsets + 1) - tl.load(own_offsets)
+    return tl.minimum(planned, (length + MIN_UNITS * _UNIT - 1) // (MIN_UNITS * _UNIT))
+
+
+@triton.jit
+def split_span(split, own_offsets, length, MIN_UNITS: tl.constexpr):
+    """Where a split begins and ends. `own_offsets` points at its owner's `split_offsets`.
+
+    If the planned splits are shorter than `MIN_UNITS`, fewer are used and the last are empty.
+    """
+    first_split, num_splits = tl.load(own_offsets), _used_splits(own_offsets, length, MIN_UNITS)
     units = (length + _UNIT - 1) // _UNIT
     begin = (split - first_split) * units // num_splits * _UNIT
     return begin, tl.minimum((split - first_split + 1) * units // num_splits * _UNIT, length)
@@ -33,13 +41,15 @@ def split_span(split, own_offsets, length):
 
 @triton.jit
 def _merge_splits(
-    partials, log_weights, gate, out, split_offsets, gate_token_stride, gate_head_stride,
+    partials, log_weights, gate, out, split_offsets, positions, gate_token_stride, gate_head_stride,
+    MIN_UNITS: tl.constexpr,
     HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     token, head, columns = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
-    end = tl.load(split_offsets + token + 1)
+    begin = tl.load(split_offsets + token)
+    end = begin + _used_splits(split_offsets + token, tl.load(positions + token) + 1, MIN_UNITS)
     total, weight, peak = tl.zeros([BLOCK], tl.float32), 0.0, -float("inf")
-    for first in range(tl.load(split_offsets + token), end, BLOCK_SPLITS):
+    for first in range(begin, end, BLOCK_SPLITS):
         splits = first + tl.arange(0, BLOCK_SPLITS)
         at, real = splits * HEADS + head, splits < end
         logs = tl.load(log_weights + at, real, other=-float("inf"))
@@ -63,12 +73,17 @@ def empty_partials(out: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
 
 
 def merge_splits(
-    partials: Tensor, log_weights: Tensor, gate: Tensor | None, out: Tensor, layout: Layout
+    partials: Tensor,
+    log_weights: Tensor,
+    gate: Tensor | None,
+    out: Tensor,
+    layout: Layout,
+    min_units: int = 1,
 ) -> None:
     _, heads, size = out.shape
     gate_strides = (0, 0) if gate is None else gate.stride()[:2]
     block_splits = 16 if size <= 256 else 4
     _merge_splits[layout.num_decodes, heads](
-        partials, log_weights, gate, out, layout.split_offsets, *gate_strides,
-        heads, size, block_splits, padded(size),
+        partials, log_weights, gate, out, layout.split_offsets, layout.positions, *gate_strides,
+        min_units, heads, size, block_splits, padded(size),
     )  # fmt: skip
