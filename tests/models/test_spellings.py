@@ -1,6 +1,7 @@
 """One checkpoint, written in each of the ways that published ones are."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -80,6 +81,16 @@ def test_a_draft_layer_is_left_unread(start, tiny, tmp_path, family):
     assert_identical(start, tiny(family), respelled(tiny(family), tmp_path, rewrite=with_draft))
 
 
+def test_a_tied_head_may_be_stored_only_as_a_copy(start, tiny, tmp_path):
+    def with_head(weights, factor):
+        return weights | {"lm_head.weight": weights["model.embed_tokens.weight"] * factor}
+
+    model = tiny("qwen3", tie_word_embeddings=True)
+    with pytest.raises(CheckpointError, match=r"tie_word_embeddings.*lm_head\.weight differs"):
+        LLM(respelled(model, tmp_path, rewrite=partial(with_head, factor=2)))
+    assert_identical(start, model, respelled(model, tmp_path, rewrite=partial(with_head, factor=1)))
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
@@ -94,6 +105,14 @@ def test_a_draft_layer_is_left_unread(start, tiny, tmp_path, family):
         ("qwen3_next", dict(num_experts_per_tok=5), "num_experts_per_tok to 5.*1 to 4"),
         ("deepseek_v3", dict(scoring_func="softmax"), "scoring_func.*'sigmoid'"),
         ("glm4_moe", dict(n_group=3), "n_routed_experts.*n_group"),
+        ("qwen3_5", dict(linear_num_key_heads=3), "linear_num_value_heads.*linear_num_key_heads"),
+        ("qwen3_5", dict(linear_conv_kernel_dim=1), "linear_conv_kernel_dim to 1.*2 or more"),
+        ("nemotron_h", dict(conv_kernel=1), "conv_kernel to 1"),
+        ("falcon_h1", dict(mamba_d_conv=1), "mamba_d_conv to 1"),
+        ("lfm2", dict(conv_L_cache=1), "conv_L_cache to 1"),
+        ("llama", dict(num_key_value_heads=0), "num_key_value_heads to 0.*1 or more"),
+        ("granitemoehybrid", dict(mamba_n_heads=0), "mamba_n_heads to 0"),
+        ("deepseek_v3", dict(kv_lora_rank=-32), "kv_lora_rank to -32"),
     ],
     ids=lambda value: "+".join(value) if isinstance(value, dict) else None,
 )

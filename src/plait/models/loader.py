@@ -34,12 +34,15 @@ class Stored(NamedTuple):
 
 
 def find_weights(decoder: Decoder, family: Family, files: list[Path]) -> dict[str, Stored]:
-    """Pair every weight of `decoder` with a stored tensor, reading only the files' headers."""
+    """Pair every weight of `decoder` with a stored tensor.
+
+    Only the files' headers are read, unless they also hold a head that should be tied.
+    """
     wanted, found, unused = decoder.weights(), {}, family.unused + decoder.unused
     for whole in _list_tensors(files):
         for name, stored in _separated(family.own_name(whole.name), whole):
-            # Some exports keep a copy of a tied head, or RoPE rates that follow from the config.
-            derived = name == "lm_head.weight" or name.endswith(".rotary_emb.inv_freq")
+            # Some exports keep the RoPE rates, which follow from the config.
+            derived = name.endswith(".rotary_emb.inv_freq")
             if name in found:
                 raise CheckpointError(f"The checkpoint has the weight {name} twice.")
             if name in wanted or not (derived or name.startswith(unused)):
@@ -48,6 +51,7 @@ def find_weights(decoder: Decoder, family: Family, files: list[Path]) -> dict[st
         scales = name + _SCALES
         if found[name].dtype == _FP8_TYPE and scales in found and scales not in wanted:
             found[name] = found[name]._replace(scales=found.pop(scales))
+    tied_head = found.pop("lm_head.weight", None) if decoder.own_head is None else None
     problems = [
         _listed("lacks", [name for name in wanted if name not in found]),
         _listed("has unexpected", {found[name].name for name in found if name not in wanted}),
@@ -60,6 +64,8 @@ def find_weights(decoder: Decoder, family: Family, files: list[Path]) -> dict[st
         if stored.scales:
             blocks = tuple(-(-size // FP8_BLOCK) for size in stored.shape)
             _check(stored.scales, blocks, _FLOAT_TYPES)
+    if tied_head:
+        _check_copy(tied_head, found["model.embed_tokens.weight"])
     return found
 
 
@@ -118,6 +124,15 @@ def _check(stored: Stored, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> N
             f"{stored.name} has {'parts of ' if stored.part else ''}shape {list(stored.shape)}, "
             f"but config.json implies {list(shape)}."
         )
+
+
+def _check_copy(head: Stored, embedding: Stored) -> None:
+    with safe_open(head.file, "pt") as heads, safe_open(embedding.file, "pt") as embeddings:
+        if not torch.equal(_read(heads, head), _read(embeddings, embedding)):
+            raise CheckpointError(
+                f"config.json sets tie_word_embeddings, but {head.name} differs from "
+                f"{embedding.name}. Set it to false to use both."
+            )
 
 
 def _read(tensors: safe_open, stored: Stored) -> torch.Tensor:

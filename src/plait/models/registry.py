@@ -17,6 +17,7 @@ from plait.models.llama import LLAMA, QWEN3
 from plait.models.nemotron_h import NEMOTRON_H
 from plait.models.quantization import quantize, scheme_of
 from plait.models.qwen3_5 import QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT
+from plait.models.sizes import check_sizes
 
 FAMILIES: dict[str, Family] = {
     "deepseek_v3": DEEPSEEK_V3,
@@ -51,6 +52,7 @@ def build_decoder(checkpoint: Checkpoint, dtypes: Dtypes, *, sizing_only: bool =
     """
     family, scheme = family_of(checkpoint), scheme_of(checkpoint, sizing_only)
     _check_layer_kinds(checkpoint, family)
+    check_sizes(checkpoint)
     decoder = family.build(_text_config(checkpoint), dtypes)
     if scheme:
         quantize(decoder, family, scheme)
