@@ -1,19 +1,21 @@
 """Byte counts as people write them."""
 
 import re
-from decimal import Decimal
+from fractions import Fraction
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?|\.\d+)\s*(?:([kmgt])(i?b?)|b?)", re.IGNORECASE | re.ASCII)
+_SIZE = re.compile(
+    r"(\d{1,19}(?:\.\d{1,19})?|\.\d{1,19})\s*(?:([kmgt])(i?b?)|b?)", re.IGNORECASE | re.ASCII
+)
 
 
 def parse_size(size: int | str) -> int:
     """`64GiB` and `8g` are powers of 1,024, `500MB` powers of 1,000, a bare number is bytes."""
     found = _SIZE.fullmatch(str(size).strip())
-    if not found or (not found[2] and Decimal(found[1]) % 1):
+    if not found or (not found[2] and Fraction(found[1]) % 1):
         raise ValueError(f"{size!r} is not a size; write it like 64GiB, 500MB, 8g or 1048576")
     number, prefix, suffix = found.groups("")
     base = 1000 if suffix.lower() == "b" else 1024
-    return int(Decimal(number) * base ** " kmgt".index(prefix.lower() or " "))
+    return int(Fraction(number) * base ** " kmgt".index(prefix.lower() or " "))
 
 
 def format_size(num_bytes: float) -> str:

@@ -13,7 +13,7 @@ def test_sizes(text, size):
     assert parse_size(text) == size
 
 
-@pytest.mark.parametrize("text", ["", "-1g", "1,5GiB", "0.9", "8 gigs", "1e9", True])
+@pytest.mark.parametrize("text", ["", "-1g", "1,5GiB", "0.9", "8 gigs", "1e9", True, 10**30])
 def test_what_is_not_a_size(text):
     with pytest.raises(ValueError, match="not a size"):
         parse_size(text)

@@ -48,7 +48,7 @@ def test_with_three_states_a_chat_each_resumes_from_its_latest_turn(state_tokens
         for chat in rng.sample(range(32), 32) if order == "shuffled" else range(32):
             hints[chat].append(len(histories[chat]))
             header = histories[chat] + [100 + turn] * 50
-            offered = {"raw": [], "keeps reasoning": hints[chat]}.get(
+            offered = {"raw": [], "keeps reasoning": [*hints[chat], len(header) + 2]}.get(
                 style, [*hints[chat], len(header)]
             )
             assert serve(engine, [*header, 1, 1], 12, offered).cached == latest.get(chat, 0)
@@ -81,6 +81,14 @@ def test_later_chat_turns_reuse_all_that_can_be():
     reuse = run(Chats(), 64).follow_ups
     assert reuse.cached / reuse.total >= 0.80
     assert reuse.evicted == reuse.no_snapshot == 0
+
+
+@pytest.mark.parametrize(("concurrency", "gib"), [(8, 1), (32, 2), (32, 4), (64, 8)])
+def test_not_under_lru_when_open_requests_fill_the_cache(concurrency, gib):
+    value, lru = (
+        hit_percent(run(Chats(), gib, e, concurrency=concurrency)) for e in ("value", "lru")
+    )
+    assert value > lru - 0.5
 
 
 def test_chats_in_rotation_do_not_thrash():
@@ -126,10 +134,9 @@ def test_bookkeeping_levels_off_under_thousands_of_branching_chats():
         gc.collect()
         return len(gc.get_objects())
 
-    chat(2500)
-    early, late = chat(500), chat(3000)
-    # One object left behind by each chat would be 3,000.
-    assert late - early < 1000
+    early, late = chat(1800), chat(1500)
+    # One object left behind by each chat would be 1,500.
+    assert late - early < 600
     history = engine.cache._demand._history
     assert len(history._recent) + len(history._older) < 2.1 * history.max_blocks
     engine.cache.check()

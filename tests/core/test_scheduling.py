@@ -162,6 +162,17 @@ def test_the_turn_after_a_stop_string_reuses_all_but_the_last_token(arrays, dept
     assert hit(engine, text(20) + engine.replies[request_id] + text(5, 1)) == 28
 
 
+def test_a_stalled_disk_holds_up_neither_requests_nor_growth():
+    engine = HashedEngine(chunks=400, disk_bytes=10**8)
+    engine.executor.poll = lambda _: []
+    for seed in range(60):
+        send(engine, text(100, seed))
+    for _ in range(2000):
+        engine.step()
+    assert not engine.open and engine.cache.transfers_in_flight
+    assert engine.resize_cache("device", 10**6)["tiers"]["device"]["budget_bytes"] == 10**6
+
+
 def test_a_turn_that_needs_the_whole_budget_still_hits():
     engine = HashedEngine(chunks=30)
     longest = engine.scheduler.capacity.max_cached_len

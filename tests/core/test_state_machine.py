@@ -129,6 +129,7 @@ class Serving(RuleBasedStateMachine):
             self.engine.clear_cache()
             assert self.engine.cache.memory.used_bytes == 0
             assert not self.engine.executor.stores["host"]
+            assert not self.engine.cache._demand.rates.claims.any()
 
 
 TestServing = Serving.TestCase

@@ -88,6 +88,27 @@ def test_snapshots_take_no_extra_step(llm):
     assert prefill.snapshots.shape[1] == 4 + 2
 
 
+def test_tool_rounds_resume_from_the_disk_when_the_reply_is_not_repeated(start, tmp_path):
+    llm, messages, previous = start(POCKET, disk_cache=tmp_path), [said("user", PROSE * 4)], None
+    for round_ in range(3):
+        messages += said("assistant", f"{round_}", reasoning_content="x"), said("tool", PROSE * 9)
+        result, _ = ask(llm, messages)
+        assert result.reuse.disk == (len(previous.prompt_token_ids) - 1 if previous else 0)
+        llm.push_down("device")
+        previous = result
+
+
+def test_chats_of_three_times_the_device_fit_a_host_little_larger_than_they_are(start):
+    chats = [[said("user", f"{n} {PROSE * 30}")] for n in range(24)]
+    each_bytes = 290_000 + 272 * 2048
+    llm = start(POCKET, cache_memory=8 * each_bytes, host_cache=28 * each_bytes, page_size=16)
+    firsts = [llm.chat(chat, greedy(4))[0] for chat in chats]
+    for chat, first in zip(chats, firsts, strict=True):
+        (result,) = llm.chat([*chat, said("assistant", "Noted."), said("user", "a")], greedy(4))
+        assert result.num_cached_tokens == upto_last(first, HEADER)
+    assert_matches(POCKET, [result])
+
+
 @pytest.mark.parametrize("family", ["qwen3_5", "llama"])
 def test_every_token_is_accounted_for(start, tiny, family):
     llm = start(tiny(family))
@@ -131,7 +152,7 @@ def test_the_published_qwen_template_in_a_tool_round(tmp_path):
         said("assistant", "", reasoning_content="hm", tool_calls=[call]),
         said("tool", "3"),
     ]
-    (opening,) = offsets_with(template, messages, tmp_path, tools=[{"name": "add"}])
+    opening, _ = offsets_with(template, messages, tmp_path, tools=[{"name": "add"}])
     assert opening.endswith(f"</IMPORTANT><|im_end|>\n{USER}")
 
 
@@ -139,14 +160,19 @@ def test_a_tool_round_points_at_the_header_after_the_last_user_message(tmp_path)
     template = (POCKET / "chat_template.jinja").read_text()
     call = {"function": {"name": "add", "arguments": {"a": 1}}}
     messages = [said("user", "a"), said("assistant", "", tool_calls=[call]), said("tool", "3")]
-    assert offsets_with(template, messages, tmp_path) == [USER, f"{USER}a<|im_end|>\n{HEADER}"]
+    # `<think>` and `<tool_call>` begin alike; a hint is rounded down to a whole token.
+    assert offsets_with(template, messages, tmp_path) == [USER, f"{USER}a<|im_end|>\n{HEADER}<t"]
 
 
 def test_a_template_of_another_style_that_keeps_its_history(tmp_path):
     template = "{% for m in messages %}{{ '[Q] ' if m.role == 'user' else '[A] ' }}"
     template += "{{ m.content }}{% endfor %}"
     messages = [said("user", "a"), said("assistant", "b"), said("user", "c")]
-    assert offsets_with(template, messages, tmp_path) == ["[Q] ", "[Q] a[A] b[Q] "]
+    assert offsets_with(template, messages, tmp_path) == [
+        "[Q] ",
+        "[Q] a[A] b[Q] ",
+        "[Q] a[A] b[Q] c",
+    ]
 
 
 def test_a_template_that_refuses_the_probe_still_works(tmp_path):

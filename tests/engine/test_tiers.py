@@ -161,6 +161,24 @@ def test_a_restart_hits_and_other_weights_do_not(start, tiny, tmp_path, family, 
         assert not path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO)
 
 
+def test_another_model_s_cache_gives_way_when_its_room_is_needed(start, tiny, tmp_path):
+    for seed in range(3):
+        with start(tiny("llama", seed=seed), disk_cache=tmp_path, disk_cache_size="1MiB") as llm:
+            llm.generate(tokens(700), greedy(2))
+        assert len(list(tmp_path.glob("v1-*"))) == min(seed + 1, 2)
+        assert disk_bytes(tmp_path) <= 1 << 20
+
+
+def test_a_tier_that_is_added_later_takes_what_the_device_has(start, tiny):
+    llm = start(tiny("qwen3_5"))
+    llm.generate(tokens(100), greedy(2))
+    llm.resize_cache("host", "8MiB")
+    llm.push_down("device")
+    results = llm.generate(tokens(100), greedy(2))
+    assert results[0].reuse.host == 99
+    assert_matches(tiny("qwen3_5"), results)
+
+
 def truncate(path):
     os.truncate(path, path.stat().st_size // 2)
 
@@ -230,7 +248,8 @@ def test_shutdown_writes_the_best_that_fits(start, tiny, tmp_path):
         for seed in range(12):
             llm.generate(tokens(200) + tokens(20, seed), greedy(2))
             llm.generate(tokens(200, 100 + seed), greedy(2))
-        llm.resize_cache("disk", "600KiB")
+        # Set directly, since growing the tier would itself write some.
+        llm.cache.tiers.lower["disk"].budget_bytes = 600 << 10
         assert not files(tmp_path)
     assert 300 << 10 < disk_bytes(tmp_path) <= 600 << 10
     results = start(model, **options).generate(tokens(200) + tokens(30), greedy())

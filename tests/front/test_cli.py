@@ -57,9 +57,9 @@ def test_bench_scheduler():
     assert report["decode"][0]["batch_size"] == 256
 
 
-def test_bench_reuse():
-    flags = "--host-cache", "64MiB", "--prefix", "3000", "--requests", "1", *SMALL
-    report = json.loads(plait("bench", "reuse", POCKET, *flags, "--json").stdout)
+def test_bench_reuse(tiny):
+    flags = "--host-cache", "64MiB", "--prefix", "700", "--requests", "1", *SMALL
+    report = json.loads(plait("bench", "reuse", tiny("qwen3_5"), *flags, "--json").stdout)
     assert [row["from"] for row in report["first_token"]] == ["cold", "device", "host"]
     assert len(report["nothing_hits"]) == 3
 

@@ -66,7 +66,13 @@ def test_resizing_under_load():
         assert resize("device", 8 << 20).json()["tiers"]["device"]["budget_bytes"] == 8 << 20
         with pytest.raises(openai.BadRequestError, match="8388608 bytes"):
             server.client.completions.create(**long)
-        for tier, size in (("disk", 1), ("tape", 1), ("host", "lots"), ("host", -1)):
+        for tier, size in (
+            ("disk", 1),
+            ("tape", 1),
+            ("host", "lots"),
+            ("host", -1),
+            ("device", 10**30),
+        ):
             assert resize(tier, size).status_code == 400
 
 

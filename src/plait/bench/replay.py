@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 from tqdm import tqdm
 
 from plait.bench.report import Report
-from plait.cache import Reuse
+from plait.cache import CacheManager, Reuse
 from plait.config.options import Options
 from plait.config.settings import make_cache, usual_granularity_bytes
 from plait.errors import ConfigError
+from plait.scheduler.scheduler import Limits
 from plait.sim.replay import replay
 from plait.sim.workloads import Workload
 from plait.sizes import format_size
@@ -24,18 +25,21 @@ if TYPE_CHECKING:
 _PLOT_TYPES = (".png", ".svg", ".pdf")
 
 
-def measure(
-    workload: Workload, design: Design, options: Options, budget_bytes: int, concurrency: int
-) -> Report:
-    unit, lower = usual_granularity_bytes(design.precision.device), options.host_cache or 0
-    cache = make_cache(options, design.spec, budget_bytes, unit, lower, options.disk_cache_size)
+def cache_for(design: Design, options: Options, budget_bytes: int) -> CacheManager:
+    """A disk tier is simulated if it is given a size. No file is written."""
+    unit, host_bytes = usual_granularity_bytes(design.precision.device), options.host_cache or 0
+    return make_cache(options, design.spec, budget_bytes, unit, host_bytes, options.disk_cache_size)
+
+
+def measure(workload: Workload, cache: CacheManager, limits: Limits, concurrency: int) -> Report:
+    budget_bytes = cache.memory.budget_bytes
     began = time.perf_counter()
     with tqdm(desc=format_size(budget_bytes), total=len(workload), unit="request") as bar:
-        outcome = replay(workload, cache, design.settings.limits, concurrency, on_finish=bar.update)
+        outcome = replay(workload, cache, limits, concurrency, on_finish=bar.update)
     total = sum(outcome.reuse, Reuse())
     report = {
         "cache_bytes": budget_bytes,
-        "host_bytes": lower,
+        "host_bytes": cache.usage()["host"]["budget_bytes"],
         "requests": len(outcome.reuse),
         "prompt_tokens": total.total,
         "cached_tokens": total.cached,

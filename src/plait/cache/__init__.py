@@ -2,7 +2,7 @@
 
 from plait.cache.lease import Lease, Reuse
 from plait.cache.manager import CacheManager
-from plait.cache.ops import Copy, Discard, Op, Partition, Record, ResizeHost, Transfer, Transferred
+from plait.cache.ops import Copy, Discard, Op, Partition, Record, Resize, Transfer, Transferred
 from plait.cache.policy.demand import Policy
 from plait.cache.spec import CacheArray, CacheSpec, Kind
 
@@ -18,7 +18,7 @@ __all__ = [
     "Partition",
     "Policy",
     "Record",
-    "ResizeHost",
+    "Resize",
     "Reuse",
     "Transfer",
     "Transferred",

@@ -1,8 +1,9 @@
 """The one manager of KV pages and recurrent state."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -78,6 +79,15 @@ class CacheManager:
     def match(self, tokens: Ints, salt: str = "") -> int:
         """How many of `tokens` some tier could spare computing. Changes nothing."""
         return max(tier.tree.match(tokens[:-1], salt).length for tier in self.tiers.all)
+
+    def claim(self, tokens: Ints, salt: str = "") -> Callable[[], None]:
+        """Favour the snapshot that a queued request will use, until the answer is called."""
+        matches = (tier.tree.match(tokens[:-1], salt) for tier in self.tiers.all)
+        node = max(matches, key=lambda match: match.length).node
+        if node is None or node.point is None:
+            return lambda: None
+        self._demand.claim(node.point)
+        return partial(self._demand.claim, node.point, -1)
 
     def open(self, prompt: Ints, salt: str = "", hints: Sequence[int] = ()) -> Lease:
         """Announce a request. `hints` are boundaries at which later prompts may diverge."""
@@ -160,7 +170,8 @@ class CacheManager:
         """End `lease`. If its live state is exactly that of `tokens`, pass them to keep it."""
         if lease in self._holding:
             finished = lease.reuse is not None and len(tokens) >= lease.reuse.total
-            self._give_back(lease, tokens, Role.REPLY if finished else Role.INNER)
+            role = lease.visit.reply_role if finished and lease.visit else Role.INNER
+            self._give_back(lease, tokens, role)
         if lease.visit:
             self._demand.end(lease.visit)
 
@@ -262,6 +273,9 @@ class CacheManager:
         lease.source, lease.hit_length, lease.room = source, match.length, 0
         self.extend(lease, len(tokens))
         self._holding.add(lease)
+        if node is not None and node.point is not None:
+            # A lower tier may have dropped its copy since.
+            self.tiers.traffic.offer(node.point)
         if lease.reuse is None:
             lease.reuse = self._account(lease, len(tokens))
             self.totals += lease.reuse

@@ -71,10 +71,11 @@ class Discard:
 
 
 @dataclass(frozen=True)
-class ResizeHost:
-    """What the host tier holds already fits."""
+class Resize:
+    """A lower tier has a new budget, which what it holds already fits."""
 
+    tier: TierName
     budget_bytes: int
 
 
-Op = Copy | Partition | Transfer | Discard | ResizeHost
+Op = Copy | Partition | Transfer | Discard | Resize

@@ -66,8 +66,10 @@ class Pool:
         self.holders[ids] += 1
 
     def drop(self, ids: Ints) -> None:
-        self.holders[ids] -= 1
-        freed = ids[self.holders[ids] == 0]
+        if not len(ids):
+            return
+        left = self.holders[ids] = self.holders.take(ids) - 1
+        freed = ids[left == 0]
         if len(freed):
             slots = self.slot_of[freed]
             self.slot_of[freed] = self._id_in[slots] = 0
@@ -81,9 +83,10 @@ class Pool:
         self.hold(ids)
 
     def unlease(self, ids: Ints) -> None:
-        self.leases[ids] -= 1
-        self.num_active -= self.count_idle(ids)
-        self.drop(ids)
+        if len(ids):
+            left = self.leases[ids] = self.leases.take(ids) - 1
+            self.num_active -= len(ids) - int(np.count_nonzero(left))
+            self.drop(ids)
 
     def count_idle(self, ids: Ints) -> int:
         return len(ids) - int(np.count_nonzero(self.leases[ids]))

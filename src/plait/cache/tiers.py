@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from plait.cache.memory import Memory
-from plait.cache.ops import Op, Record, ResizeHost, TierName
+from plait.cache.ops import Op, Record, Resize, TierName
 from plait.cache.policy.demand import Demand, Policy
 from plait.cache.policy.point import Role
 from plait.cache.policy.ranking import LruRanking, Ranking, ValueRanking
@@ -52,8 +52,7 @@ class Tiers:
         self.traffic = Traffic(
             spec, self.memory, self.device, list(self.lower.values()), demand, self.ops
         )
-        if budgets[1]:
-            self.ops.append(ResizeHost(budgets[1]))
+        self.ops += [Resize(t.name, t.budget_bytes) for t in self.lower.values() if t.budget_bytes]
         self._fit_history()
 
     def best_below(self, tokens: Ints, salt: str, least: int) -> tuple[LowerTier | None, Match]:
@@ -64,6 +63,14 @@ class Tiers:
             if match.length >= least:
                 best, least = (tier, match), match.length + 1
         return best
+
+    def held_by_transfers(self, name: TierName, budget_bytes: int) -> bool:
+        """Whether transfers may keep a tier from shrinking to `budget_bytes`."""
+        if not any(trip.holder.name == name for trip in self.traffic.trips.values()):
+            return False
+        if name != "device":
+            return self.lower[name].used_bytes > budget_bytes
+        return self.memory.bytes_for(*(p.num_active for p in self.memory.pools)) > budget_bytes
 
     def resize(self, name: TierName, budget_bytes: int) -> None:
         if name == "device":
@@ -78,12 +85,13 @@ class Tiers:
         elif name not in self.lower:
             raise ConfigError("There is no disk tier to resize: start with --disk-cache DIR.")
         else:
-            assert not self.traffic.trips, "transfers hold memory that cannot be evicted"
             tier = self.lower[name]
-            tier.budget_bytes = budget_bytes
-            tier.evict_until(lambda: tier.used_bytes <= budget_bytes)
-            if name == "host":
-                self.ops.append(ResizeHost(budget_bytes))
+            grows, tier.budget_bytes = budget_bytes > tier.budget_bytes, budget_bytes
+            fits = tier.evict_until(lambda: tier.used_bytes <= budget_bytes)
+            assert fits, "let the transfers that read from a tier end before shrinking it"
+            self.ops.append(Resize(name, budget_bytes))
+            if grows:
+                self.traffic.fill(tier, self.device.ranking.best_first())
         self._fit_history()
 
     def restore(self, records: Iterable[Record]) -> None:

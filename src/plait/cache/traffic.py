@@ -17,10 +17,10 @@ Ids = tuple[Ints, Ints]
 """Pages, then a state or none."""
 
 # A write holds its source. Past these amounts the rest queue unheld, so that a slow tier can
-# lose snapshots but cannot take the device's memory.
+# lose snapshots but cannot take all the memory above it.
 _MAX_WRITING_BYTES = {"host": 4 << 30, "disk": 512 << 20}
 # Unlikely to be used after a restart, so they wear the disk only at shutdown.
-_NOT_FOR_DISK = SPECULATIVE | {Role.REPEAT}
+_NOT_FOR_DISK = SPECULATIVE | {Role.REPEAT, Role.REWRITTEN_REPLY}
 
 
 @dataclass(eq=False, slots=True)
@@ -68,10 +68,14 @@ class Traffic:
                 self._queues[tier][point] = None
         self._start_writes()
 
-    def flush(self, tier: LowerTier, best_first: Iterable[Point]) -> None:
-        self._flushed = set()
-        self._queues[tier] = dict.fromkeys(reversed(list(best_first)))
+    def fill(self, tier: LowerTier, best_first: Iterable[Point]) -> None:
+        """Offer a tier that has grown what it had no room for."""
+        self._queues[tier] = dict.fromkeys(reversed(list(best_first))) | self._queues[tier]
         self._start_writes()
+
+    def flush(self, tier: LowerTier, best_first: Iterable[Point]) -> None:
+        self._flushed, self._queues[tier] = set(), {}
+        self.fill(tier, best_first)
 
     def load_of(self, tokens: Ints, salt: str) -> Trip | None:
         loads = (t for t in self.trips.values() if t.writing_bytes is None and t.salt == salt)
@@ -116,8 +120,12 @@ class Traffic:
     def _start_writes(self) -> None:
         for level, tier in enumerate(self._lower):
             queue = self._queues[tier]
+            most_bytes = _MAX_WRITING_BYTES[tier.name]
+            if level:
+                above_bytes = self._lower[0].budget_bytes or most_bytes * 2
+                most_bytes = min(most_bytes, above_bytes // 2, self._memory.budget_bytes // 2)
             # Newest first: what has waited longest is the likeliest to be superseded by now.
-            while queue and self._writing_bytes[tier] < _MAX_WRITING_BYTES[tier.name]:
+            while queue and self._writing_bytes[tier] <= most_bytes:
                 point, _ = queue.popitem()
                 above = [*self._lower[:level], self._device]
                 source = next((one for one in above if point in one.nodes), None)
@@ -160,7 +168,13 @@ class Traffic:
         target.pages.drop(shared)
 
     def _make_room(self, tier: LowerTier, point: Point, new_bytes: int) -> bool:
-        optional = self._flushed is not None or point.role in SPECULATIVE
+        # A paused request is sure to come back.
+        optional = self._flushed is not None or point.role is not Role.CONFIGURED
+        held_bytes = sum(
+            one.writing_bytes or 0 for one in self.trips.values() if one.holder is tier
+        )
+        if held_bytes and held_bytes + new_bytes > tier.budget_bytes:
+            return False
         while tier.used_bytes + new_bytes > tier.budget_bytes:
             if not tier.nodes:
                 return False

@@ -170,7 +170,7 @@ class PrefixTree:
         return slice(start // self._page_size, -(-end // self._page_size))
 
     def _set_pages(self, node: Node, pages: Ints) -> None:
-        if not np.array_equal(node.pages, pages):
+        if node.pages.tobytes() != pages.tobytes():
             self._pages.hold(pages)
             self._pages.drop(node.pages)
             node.pages = pages.copy()

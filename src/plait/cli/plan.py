@@ -54,6 +54,9 @@ def _plan(args: argparse.Namespace) -> None:
         why = f"a GPU of {format_size(args.gpu_memory)}, less weights and about 6 GiB for steps"
         why += "" if budget_bytes else ": the weights do not fit; see --gpu-memory"
         reasons.choose("cache_memory", None, budget_bytes, why)
+    elif device == "cuda" and budget_bytes + weight_bytes > args.gpu_memory:
+        why = f"as given; with the weights, more than a GPU of {format_size(args.gpu_memory)} holds"
+        reasons.choose("cache_memory", None, budget_bytes, why)
     settings.resolve_lower_budgets(options, sys.maxsize, sys.maxsize, reasons)
     unit = settings.usual_granularity_bytes(device)
     try:

@@ -12,7 +12,9 @@ from plait.errors import ConfigError
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = commands.add_parser("replay", help="the real scheduler and cache on a trace")
+    parser = commands.add_parser(
+        "replay", help="the real scheduler and cache on a trace", allow_abbrev=False
+    )
     parser.add_argument("trace", metavar="TRACE", help="a Mooncake .jsonl or .jsonl.gz, or `chat`")
     parser.add_argument("--model", required=True, help="gives the sizes; only config.json is read")
     parser.add_argument(
@@ -27,7 +29,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     parser.add_argument("--block-tokens", type=positive, default=512, help="tokens to a hash id")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw hit rate against memory")
     parser.add_argument("--json", action="store_true", help="one JSON object on stdout")
-    add_options(parser, model=False, without=("cache_memory",))
+    add_options(parser, model=False, without=("cache_memory", "disk_cache"))
     parser.set_defaults(run=_replay)
 
 
@@ -49,7 +51,10 @@ def _replay(args: argparse.Namespace) -> None:
     from plait.runtime.design import design_engine
 
     design = design_engine(Checkpoint.open(args.model), options, sizing_only=True)
-    runs = [replay.measure(workload, design, options, one, args.concurrency) for one in budgets]
+    # All are made first, so that a budget that is too small stops the run before it begins.
+    caches = [replay.cache_for(design, options, budget_bytes) for budget_bytes in budgets][::-1]
+    limits = design.settings.limits
+    runs = [replay.measure(workload, caches.pop(), limits, args.concurrency) for _ in budgets]
     head = {"trace": args.trace, "model": args.model, "policy": options.policy}
     head |= {"concurrency": args.concurrency}
     text = as_text(head | {"share of prompt tokens, %": [replay.readable(run) for run in runs]})

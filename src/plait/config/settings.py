@@ -146,6 +146,11 @@ def resolve_lower_budgets(
         )
     if not options.disk_cache:
         return host_bytes, None
+    if (options.disk_cache_size or 0) > disk_room_bytes:
+        raise ConfigError(
+            f"--disk-cache-size is {format_size(options.disk_cache_size or 0)}, but "
+            f"{options.disk_cache} has room for only {format_size(disk_room_bytes)}."
+        )
     default = min(disk_room_bytes // 2, _MAX_DEFAULT_DISK_BYTES)
     why = "half of what is free, at most 100 GiB"
     return host_bytes, reasons.choose("disk_cache_size", options.disk_cache_size, default, why)

@@ -82,9 +82,10 @@ class Engine:
         }
 
     def clear_cache(self) -> dict[str, Any]:
-        self.finish_transfers()
-        self.cache.clear()
-        self.finish_transfers()
+        # Before the wait, so that queued writes are dropped; after it, for the loads that land.
+        for _ in range(2):
+            self.cache.clear()
+            self.finish_transfers()
         return self.cache_stats()
 
     def resize_cache(self, tier: str, size: int | str) -> dict[str, Any]:
@@ -95,20 +96,22 @@ class Engine:
             budget_bytes = parse_size(size)
         except ValueError as error:
             raise ConfigError(f"bytes: {error}.") from error
-        most_bytes = self.executor.max_budget_bytes(name)
         if not self.cache.reuse and tier != "device":
             raise ConfigError(f"A {tier} tier does nothing with --no-prefix-cache.")
-        if budget_bytes > max(most_bytes, self.cache.usage()[tier]["budget_bytes"]):
+        grows = budget_bytes > self.cache.usage()[tier]["budget_bytes"]
+        if grows and budget_bytes > (most_bytes := self.executor.max_budget_bytes(name)):
             raise ConfigError(
                 f"The {tier} tier cannot grow to {format_size(budget_bytes)}: there is room for "
                 f"{format_size(most_bytes)} ({most_bytes} bytes)."
             )
-        self.finish_transfers()
+        # Waiting stalls every request, so only when transfers hold what has to go.
+        while self.cache.tiers.held_by_transfers(name, budget_bytes):
+            self._collect_transfers(1.0)
         if name == "device":
             self.scheduler.resize(budget_bytes)
         else:
             self.cache.resize(name, budget_bytes)
-        self.finish_transfers()
+        self._apply_ops()
         return self.cache_stats()
 
     def close(self) -> None:

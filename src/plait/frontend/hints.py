@@ -17,14 +17,15 @@ def resume_offsets(render: Render, messages: Sequence[Message], prompt: str) -> 
     """Offsets in `prompt`: where each user message's text begins, and where the next turn differs.
 
     The first is the end of the system prompt and tools. A template that drops old reasoning
-    differs at an assistant header: the last one, or the first of a run of tool calls.
+    differs at an assistant header: the last one, or the first of a run of tool calls. One that
+    keeps its history differs only where the prompt ends.
     """
     offsets = _content_starts(_attempt(render, [_marked(one) for one in messages]), prompt)
     later = _attempt(render, [*messages, *_NEXT_TURN])
     shared = len(os.path.commonprefix([prompt, later]))  # noqa: RUF071 (these are not paths)
     if 0 < shared < len(prompt):
         return [offset for offset in offsets if offset < shared] + [shared]
-    return offsets
+    return [*offsets, shared] if shared else offsets
 
 
 def _marked(message: Message) -> Message:

@@ -110,9 +110,10 @@ class LLM:
     def resize_cache(self, tier: str, size: int | str) -> dict[str, Any]:
         """Give the tier "device", "host" or "disk" a new budget."""
         with self._exclusive():
-            stats = self._engine.resize_cache(tier, size)
+            self._engine.resize_cache(tier, size)
+            self._engine.finish_transfers()
             self._maker.info = replace(self._maker.info, capacity=self._engine.capacity())
-        return stats
+            return self._engine.cache_stats()
 
     def close(self) -> None:
         """Write out the disk tier and free all memory, as also happens on collection."""

@@ -33,6 +33,7 @@ _NEUTRAL: dict[str, Any] = {
     "frequency_penalty": 0.0,
     "repetition_penalty": 1.0,
 }
+_MAX_SALT_CHARACTERS = 1024
 # Below this, dividing by the temperature only turns rounding into randomness.
 _GREEDY_TEMPERATURE = 1e-5
 
@@ -102,8 +103,11 @@ class RequestMaker:
         if not len(tokens):
             raise RequestError("The prompt is empty.", "prompt")
         salt = prompt.get("cache_salt") or salt or ""
-        if not isinstance(salt, str):
-            raise RequestError("cache_salt must be a string.", "cache_salt")
+        if not isinstance(salt, str) or len(salt) > _MAX_SALT_CHARACTERS:
+            raise RequestError(
+                f"cache_salt must be a string of at most {_MAX_SALT_CHARACTERS} characters.",
+                "cache_salt",
+            )
         check_text(salt, "cache_salt")
         max_tokens = None if params.max_tokens is None else int(params.max_tokens)
         self.info.capacity.max_length(len(tokens), max_tokens)

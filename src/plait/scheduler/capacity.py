@@ -19,7 +19,8 @@ class Capacity:
     @classmethod
     def of(cls, cache: CacheManager, max_seq_len: int) -> "Capacity":
         # A reply's last token is sampled but never computed, so it takes no memory.
-        length = cache.max_tokens(max_seq_len - 1) + 1
+        computed = cache.max_tokens(max_seq_len - 1)
+        length = computed + bool(computed)
         spec = cache.spec
         budget_bytes = cache.memory.budget_bytes
         return cls(max_seq_len, length, budget_bytes, spec.kv_bytes_per_token, spec.state_bytes)

@@ -76,7 +76,8 @@ class Scheduler:
     def add(self, request: Request) -> None:
         """Queue `request`, or raise RequestError if it could never finish."""
         max_length = self.capacity.max_length(len(request.prompt), request.max_tokens)
-        sequence = self._waiting[request.id] = Sequence(request, request.prompt, max_length)
+        sequence = Sequence(request, request.prompt, max_length)
+        self._enqueue(sequence)
         for leader in self._prefilling.values():
             self._expect_forks(leader, [sequence])
 
@@ -87,8 +88,10 @@ class Scheduler:
             done = running.sequence.tokens[: self._rows.computed[running.row]]
             self.cache.release(running.lease, NO_IDS if self._rows.decoding[running.row] else done)
             self._vacate(running)
-        elif (sequence := self._waiting.pop(request_id, None)) and sequence.lease:
-            self.cache.release(sequence.lease)
+        elif sequence := self._waiting.pop(request_id, None):
+            sequence.unclaim()
+            if sequence.lease:
+                self.cache.release(sequence.lease)
 
     def cut_short(self, request_id: int, length: int) -> None:
         """End a request after `length` tokens that it has already produced: at a stop string."""
@@ -103,7 +106,7 @@ class Scheduler:
             # A state cannot be rewound, but an idle engine can afford to compute it again.
             self.cache.pause(running.lease, NO_IDS)
             silent = replace(sequence.request, id=_CATCH_UP_ID - request_id)
-            self._waiting[silent.id] = Sequence(silent, kept, length, running.lease)
+            self._enqueue(Sequence(silent, kept, length, running.lease))
         else:
             self.cache.release(running.lease, NO_IDS if overran else kept)
 
@@ -199,9 +202,13 @@ class Scheduler:
         # Its work stays as a snapshot, to resume from unless the memory is really needed.
         self.cache.pause(running.lease, sequence.tokens[: table.computed[row]])
         self._vacate(running)
-        self._waiting[sequence.request.id] = sequence
+        self._enqueue(sequence)
         self._waiting.move_to_end(sequence.request.id, last=False)
         self.preemptions += 1
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        self._waiting[sequence.request.id] = sequence
+        sequence.unclaim = self.cache.claim(sequence.tokens, sequence.request.salt)
 
     def _vacate(self, running: Running) -> Sequence:
         request_id = running.sequence.request.id
@@ -218,7 +225,8 @@ class Scheduler:
         for running in self._prefilling.values():
             budget -= len(running.sequence.tokens) - int(self._rows.computed[running.row])
         # Leave a page for each running request, or the newcomer would be preempted at once.
-        admissions, spare_pages, num_loading = [], len(self._running), 0
+        spare_pages, num_loading = len(self._running), 0
+        admissions: list[Admission] = []
         for sequence in list(islice(self._waiting.values(), _LOOKAHEAD)):
             if budget <= 0 or len(self._running) + num_loading >= self.limits.num_rows:
                 break
@@ -258,7 +266,7 @@ class Scheduler:
     def _start(self, sequence: Sequence, lease: Lease) -> int:
         request_id = sequence.request.id
         running = Running(sequence, lease, self._rows.take(sequence, lease))
-        del self._waiting[request_id]
+        self._waiting.pop(request_id).unclaim()
         others = [other.sequence for other in self._prefilling.values()]
         self._expect_forks(running, [*others, *islice(self._waiting.values(), _LOOKAHEAD)])
         self._running[request_id] = self._prefilling[request_id] = running

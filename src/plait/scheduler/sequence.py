@@ -1,5 +1,6 @@
 """The scheduler's record of requests: an object each, and a row of shared arrays while running."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,7 @@ class Sequence:
     max_length: int
     lease: Lease | None = None
     """Opened when its turn first comes, and kept through preemptions."""
+    unclaim: Callable[[], None] = lambda: None
     awaited: tuple[Lease, int] | None = None
     """Another sequence's snapshot that is worth waiting for."""
 

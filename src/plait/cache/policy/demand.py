@@ -40,10 +40,12 @@ class Visit:
     turns: int = 0
     added: int = 0
     """New tokens in its prompt, as a class."""
+    reply_role: Role = Role.REPLY
     shared_length: int = 0
     """A prefix that many conversations pay for together."""
     points: dict[int, Point] = field(default_factory=dict)
-    """By position. They are evicted last until the visit ends."""
+    """By position."""
+    claimed: list[Point] = field(default_factory=list)
     siblings: list[Point] = field(default_factory=list)
 
 
@@ -53,7 +55,8 @@ def _promotes(point: Point, role: Role) -> bool:
 
 class Demand:
     def __init__(self, spec: CacheSpec, policy: Policy) -> None:
-        self.rates = ReuseRates()
+        # Without states to place, recency is hard to beat, so it takes much more to overrule it.
+        self.rates = ReuseRates(prior_reuses=16 if spec.state_bytes else 1024)
         self._spec, self._policy = spec, policy
         self._history = History(self._forget)
 
@@ -82,10 +85,12 @@ class Demand:
         if seen >= (found[-1].position if found else 0) + MIN_GAIN_TOKENS:
             # Leaving the last reply midway is no sign that anyone else will.
             self.mark(visit, seen, Role.INNER if continues else Role.SHARED)
-        hints = sorted({hint for hint in hints if MIN_GAIN_TOKENS <= hint <= end})
+        hints = sorted({min(at, end) for at in hints if MIN_GAIN_TOKENS <= at <= end + 1})
         self._mark_hints(visit, hints)
         if end > 0 and hints[-1:] != [end]:
-            self.mark(visit, end, Role.REPEAT if hints else Role.PROMPT)
+            rewritten = bool(hints) and end - hints[-1] < MIN_GAIN_TOKENS
+            self.mark(visit, end, Role.REPEAT if rewritten else Role.PROMPT)
+            visit.reply_role = Role.REWRITTEN_REPLY if rewritten else Role.REPLY
         for position in self._configured(len(prompt)):
             self.mark(visit, position, Role.CONFIGURED)
         return visit
@@ -107,8 +112,8 @@ class Demand:
     def mark_end(self, visit: Visit, tokens: Ints, salt: str, role: Role) -> Point:
         """The point after `tokens`, which may run past the prompt."""
         if len(tokens) >= len(visit.hashes):
-            visit.hashes = self._history.hashes(tokens, salt)
-            self._history.record(visit.hashes)
+            recorded, visit.hashes = len(visit.hashes), self._history.hashes(tokens, salt)
+            self._history.record(visit.hashes, recorded)
         return self.mark(visit, len(tokens), role)
 
     @contextmanager
@@ -119,10 +124,17 @@ class Demand:
         yield self.mark(visit, len(tokens), role)
         self.end(visit)
 
+    def claim(self, point: Point, count: int = 1) -> None:
+        """Have `point` evicted after everything unclaimed, until a claim of -1 undoes this."""
+        point.visits += count
+        self.rates.claim(point.row, count)
+
     def end(self, visit: Visit) -> None:
+        while visit.claimed:
+            self.claim(visit.claimed.pop(), -1)
         for point in visit.points.values():
             point.visits -= 1
-            self.rates.held[point.row] = point.visits > 0
+            self.rates.in_use[point.row] = point.visits > self.rates.claims[point.row]
             # The next turn cannot come before the reply is out.
             if point.siblings is visit.siblings:
                 self.rates.restart_wait(point.row)
@@ -183,8 +195,12 @@ class Demand:
         if point.position not in visit.points:
             visit.points[point.position] = point
             point.visits += 1
-            self.rates.held[point.row] = True
+            self.rates.in_use[point.row] = True
             self._history.keep(point, visit.hashes)
+        # While it runs, it pays for a shared prefix's KV, so that the snapshot comes cheap.
+        if point.role is Role.SHARED and point not in visit.claimed:
+            visit.claimed.append(point)
+            self.claim(point)
         return point
 
     def _forget(self, point: Point) -> None:

@@ -55,11 +55,11 @@ class History:
                     seen = position
         return seen, points
 
-    def record(self, hashes: Hashes) -> None:
+    def record(self, hashes: Hashes, start: int = 0) -> None:
         if len(self._recent) > self.max_blocks:
             self._recent, self._older = {}, self._recent
         recent, older = self._recent, self._older
-        keys = hashes[::GRID_TOKENS].tolist()
+        keys = hashes[start - start % GRID_TOKENS :: GRID_TOKENS].tolist()
         recent.update({key: older.get(key, 0) for key in keys if key not in recent})
 
     def point_at(self, hashes: Hashes, position: int) -> Point | None:

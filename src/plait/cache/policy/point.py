@@ -8,11 +8,11 @@ from enum import IntEnum
 
 class Role(IntEnum):
     PROMPT = 0
-    """The end of a prompt that came without hints."""
+    """The end of a prompt that has no hint near it."""
     TURN = 1
     """A prompt's last hint: where its next turn should resume."""
     REPEAT = 2
-    """The end of a prompt with hints, which only the same prompt can use."""
+    """The end of a prompt, just past its last hint: only the same prompt needs it."""
     REPLY = 3
     OPENING = 4
     """A prompt's first hint: the end of what other conversations may share."""
@@ -24,9 +24,11 @@ class Role(IntEnum):
     """Its conversation has moved on."""
     CONFIGURED = 8
     """Periodic, at a fixed offset, or where a request was paused."""
+    REWRITTEN_REPLY = 9
+    """The end of a reply that follows a REPEAT, and that the next turn will probably not repeat."""
 
 
-TURN_ENDS = frozenset({Role.PROMPT, Role.TURN, Role.REPEAT, Role.REPLY})
+TURN_ENDS = frozenset({Role.PROMPT, Role.TURN, Role.REPEAT, Role.REPLY, Role.REWRITTEN_REPLY})
 ESSENTIAL = frozenset({Role.PROMPT, Role.TURN, Role.SHARED})
 """When states are short, these get theirs first."""
 SPECULATIVE = frozenset({Role.INNER, Role.SUPERSEDED})
@@ -46,7 +48,7 @@ class Point:
     siblings: list[Point] = field(default_factory=list)
     """The points that the same request made."""
     visits: int = 0
-    """Open requests that count on it."""
+    """Visits and claims, any of which keeps it from being forgotten."""
     copies: int = 0
     """Tiers that have a snapshot here."""
     was_stored: bool = False

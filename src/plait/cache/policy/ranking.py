@@ -78,8 +78,10 @@ class ValueRanking:
         drawn = np.arange(count) if count <= _SAMPLE else self._rng.integers(count, size=_SAMPLE)
         rows = self._rows[drawn]
         values = self._rates.values(rows)
-        held = self._rates.held[rows]
-        worst = (values if held.all() else np.where(held, np.inf, values)).argmin()
+        claims = self._rates.claims[rows]
+        # A known use beats any expected one, and the latest to be queued is the last to be needed.
+        order = -self._rates.claimed_at[rows] if claims.min() else values
+        worst = np.where(claims == claims.min(), order, np.inf).argmin()
         self._lowest = self._rates.now, values[worst]
         return self._points[drawn[worst]]
 

@@ -20,10 +20,16 @@ _NO_KIND = -1
 # Traffic changes, so evidence fades.
 _HALF_LIFE = 8192
 # How many observations a role's average counts for in one of its kinds, and doubt in the role.
-_POOLED_WEIGHT, _DOUBT_WEIGHT = 8.0, 2.0
+_POOLED_WEIGHT, _DOUBT_WEIGHT = 32.0, 16.0
 # Before there is evidence, recency decides, weighted by role. This fades as reuses are seen.
-_PRIOR_REUSES, _PRIOR_AGE = 8.0, 8
-_PRIOR_WEIGHTS = {Role.OPENING: 0.3, Role.REPEAT: 0.1, Role.INNER: 0.03, Role.SUPERSEDED: 0.03}
+_PRIOR_AGE = 8
+_PRIOR_WEIGHTS = {
+    Role.OPENING: 0.3,
+    Role.REWRITTEN_REPLY: 0.1,
+    Role.REPEAT: 0.1,
+    Role.INNER: 0.03,
+    Role.SUPERSEDED: 0.03,
+}
 _PRIOR = np.repeat([_PRIOR_WEIGHTS.get(role, 1.0) for role in Role], VARIANTS)
 
 
@@ -34,13 +40,18 @@ def _bucket(ages: NDArray[np.int64]) -> NDArray[np.int64]:
 class ReuseRates:
     """A row for each point. Points count whether or not they were cached, so nothing is biased."""
 
-    def __init__(self) -> None:
-        self.now = 0
+    def __init__(self, prior_reuses: int) -> None:
+        """It takes `prior_reuses` reuses to halve the weight of recency."""
+        self.now, self._prior_reuses = 0, prior_reuses
         self._kinds = np.zeros(0, np.int64)
         self._since = np.zeros(0, np.int64)
         self._tokens_per_byte: Values = np.zeros(0)
-        self.held = np.zeros(0, np.bool_)
-        """Rows that an open request counts on."""
+        self.in_use = np.zeros(0, np.bool_)
+        """Rows of an open request. Their wait has not really begun."""
+        self.claims = np.zeros(0, np.int32)
+        """How many known requests rely on each row."""
+        self.claimed_at = np.zeros(0, np.int64)
+        self._claims_made = 0
         self._free: list[int] = []
         # Waits that have ended, by kind and age: all of them, and those that ended in a reuse.
         self._ended: Values = np.zeros((len(Role) * VARIANTS, _NUM_AGES))
@@ -52,8 +63,8 @@ class ReuseRates:
         if not self._free:
             size, extra = len(self._kinds), max(64, len(self._kinds) // 2)
             self._kinds = np.pad(self._kinds, (0, extra), constant_values=_NO_KIND)
-            self._since, self.held = np.pad(self._since, (0, extra)), np.pad(self.held, (0, extra))
-            self._tokens_per_byte = np.pad(self._tokens_per_byte, (0, extra))
+            for name in ("_since", "_tokens_per_byte", "in_use", "claims", "claimed_at"):
+                setattr(self, name, np.pad(getattr(self, name), (0, extra)))
             self._free += reversed(range(size, size + extra))
         return self._free.pop()
 
@@ -80,6 +91,11 @@ class ReuseRates:
             self._reused[cell] += weight * reused
             self._kinds[row] = _NO_KIND
 
+    def claim(self, row: int, count: int) -> None:
+        self.claims[row] += count
+        if self.claims[row] == count:
+            self.claimed_at[row] = self._claims_made = self._claims_made + 1
+
     def tick(self) -> None:
         self.now += 1
         if self.now - self._learnt_at >= min(128, 1 + self.now // 16):
@@ -87,7 +103,7 @@ class ReuseRates:
 
     def values(self, rows: NDArray[np.int64]) -> Values:
         """Expected tokens saved, per byte and per request of waiting."""
-        kinds, ages = self._kinds[rows], self.now - self._since[rows]
+        kinds, ages = self._kinds[rows], (self.now - self._since[rows]) * ~self.in_use[rows]
         prior = _PRIOR[kinds] * self._prior_share / (ages + _PRIOR_AGE)
         return (self._rates[kinds, _bucket(ages)] + prior) * self._tokens_per_byte[rows]
 
@@ -96,7 +112,7 @@ class ReuseRates:
         self._ended *= faded
         self._reused *= faded
         self._learnt_at = self.now
-        self._prior_share = _PRIOR_REUSES / (_PRIOR_REUSES + self._reused.sum())
+        self._prior_share = self._prior_reuses / (self._prior_reuses + self._reused.sum())
 
         rows = np.flatnonzero(self._kinds != _NO_KIND)
         ages = self.now - self._since[rows]

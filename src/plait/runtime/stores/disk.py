@@ -29,6 +29,7 @@ _MAGIC = b"plait\0"
 # Magic, version, bytes of description, bytes of data, then a checksum of each.
 _HEADER = struct.Struct("<6sHQQQQ")
 _NAME = re.compile(r"([0-7][0-9a-f]{15})\.(page|snapshot)")
+_FOLDER = re.compile(rf"v{FORMAT_VERSION}-[0-9a-f]{{32}}")
 _SUFFIXES = {Kind.PAGE: "page", Kind.STATE: "snapshot"}
 _SECONDS_BETWEEN_WRITE_WARNINGS = 60
 
@@ -81,20 +82,28 @@ class DiskStore:
             self._path.chmod(0o700)
         except OSError as error:
             raise ConfigError(f"Cannot use {self._path}: {error.strerror}.") from error
-        for other in folder.path.glob("v[0-9]*-*"):
-            if other != self._path:
-                logger.warning(
-                    "Disk cache: %s was made with other weights, dtypes or layout. It is not used "
-                    "and not counted; delete it to free its space.",
-                    other,
-                )
+        self._budget_bytes, self._own_bytes = 2**63, _folder_bytes(self._path)
+        others = (one for one in folder.path.iterdir() if _FOLDER.fullmatch(one.name))
+        others = (one for one in others if one != self._path and not one.is_symlink())
+        self._others = {one: _folder_bytes(one) for one in sorted(others, key=os.path.getmtime)}
+        for other in self._others:
+            logger.warning(
+                "Disk cache: %s was made with other weights, dtypes or layout. It is not used, "
+                "and will be deleted when its room is needed.",
+                other,
+            )
 
     @property
     def room_bytes(self) -> int:
-        """What this store holds, and what its file system has free."""
-        with suppress(OSError), os.scandir(self._path) as entries:
-            return shutil.disk_usage(self._path).free + sum(map(_size, entries))
-        return 0
+        """What the folder holds, and what its file system has free."""
+        held_bytes = self._own_bytes + sum(self._others.copy().values())
+        with suppress(OSError):
+            return held_bytes + shutil.disk_usage(self.folder.path).free
+        return held_bytes
+
+    def resize(self, budget_bytes: int) -> None:
+        self._budget_bytes = budget_bytes
+        self._drop_others(0)
 
     def scan(self) -> list[Record]:
         """The snapshots that have all their pages. Whatever else we wrote is deleted."""
@@ -129,12 +138,13 @@ class DiskStore:
         sums = (xxh3_64_intdigest(part, self._seed(kind, key)) for part in (description, data.data))
         header = _HEADER.pack(_MAGIC, FORMAT_VERSION, len(description), len(data), *sums)
         partial = self._path / f"{secrets.token_hex(8)}.partial"
+        self._drop_others(len(description) + len(data))
         try:
             self._path.mkdir(0o700, parents=True, exist_ok=True)
             with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 file.write(header + description)
                 file.write(data.data)
-            partial.rename(self._file(kind, key))
+            self._own_bytes += _size(partial.rename(self._file(kind, key)))
         except OSError as error:
             _remove(partial)
             if time.monotonic() > self._warned_at + _SECONDS_BETWEEN_WRITE_WARNINGS:
@@ -157,7 +167,19 @@ class DiskStore:
     def discard(self, keys: list[int]) -> None:
         for key in keys:
             for kind in Kind:
+                self._own_bytes -= _size(self._file(kind, key))
                 _remove(self._file(kind, key))
+
+    def _drop_others(self, new_bytes: int) -> None:
+        """Other models' caches share the budget, and give way whole, oldest first."""
+        room_bytes = self._budget_bytes - self._own_bytes - new_bytes
+        while self._others and sum(self._others.values()) > room_bytes:
+            del self._others[other := next(iter(self._others))]
+            with suppress(OSError):
+                for file in other.iterdir():
+                    if _NAME.fullmatch(file.name) or file.suffix == ".partial":
+                        _remove(file)
+                other.rmdir()
 
     def _file(self, kind: Kind, key: int) -> Path:
         return self._path / f"{key:016x}.{_SUFFIXES[kind]}"
@@ -199,9 +221,15 @@ class DiskStore:
         return Record(key, described.salt, tokens, pages)
 
 
-def _size(entry: os.DirEntry[str]) -> int:
+def _size(path: Path) -> int:
     with suppress(OSError):
-        return entry.stat().st_size
+        return path.stat().st_blocks * 512
+    return 0
+
+
+def _folder_bytes(folder: Path) -> int:
+    with suppress(OSError):
+        return sum(map(_size, folder.iterdir()))
     return 0
 
 

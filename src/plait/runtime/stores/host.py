@@ -1,5 +1,6 @@
 """The host tier's memory: equal blocks, so that any mix of pages and states fills it."""
 
+import logging
 import mmap
 import threading
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 
 from plait.cache.spec import CacheSpec, Ints, Kind
+
+logger = logging.getLogger("plait")
 
 _SLAB_BYTES = 256 << 20
 
@@ -23,7 +26,9 @@ class Slab:
         self._pinned = pinned
         if pinned:
             status = torch.cuda.cudart().cudaHostRegister(self.bytes.data_ptr(), num_bytes, 0)
-            torch.cuda.check_error(int(status))
+            if int(status):
+                self._pinned = False
+                logger.warning("Cannot pin host memory (%s), so copies will be slower.", status)
 
     def close(self) -> None:
         if self._pinned:

@@ -11,7 +11,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from plait.cache.ops import Copy, Discard, Op, Partition, ResizeHost, Transfer, Transferred
+from plait.cache.ops import Copy, Discard, Op, Partition, Resize, Transfer, Transferred
 from plait.cache.spec import Ints, Kind
 from plait.runtime.arena import Arena
 from plait.runtime.stores.disk import DiskStore
@@ -73,11 +73,12 @@ class Mover:
     def apply(self, op: Op) -> None:
         if isinstance(op, Copy | Partition):
             self._rearrange(op)
-        elif isinstance(op, ResizeHost):
-            self._lane("host").put(partial(self.host.resize, op.budget_bytes))
-        elif isinstance(op, Discard):
+        elif isinstance(op, Resize | Discard):
             store = self.disk if self.disk and op.tier == "disk" else self.host
-            self._lane(op.tier).put(partial(store.discard, op.keys))
+            if isinstance(op, Resize):
+                self._lane(op.tier).put(partial(store.resize, op.budget_bytes))
+            else:
+                self._lane(op.tier).put(partial(store.discard, op.keys))
         else:
             op = replace(op, pages=op.pages.copy(), states=op.states.copy())
             wait: Callable[[], object] | None
@@ -135,7 +136,13 @@ class Mover:
         return fence
 
     def _rearrange(self, op: Copy | Partition) -> None:
-        if isinstance(op, Partition) or not (op.is_move and self._open):
+        if isinstance(op, Partition):
+            # A new budget maps everything afresh, which no copy may be in the middle of.
+            remaps = op.total_chunks * self._arena.chunk_bytes != self._arena.mapped_bytes
+            with self._slots_lock if remaps else contextlib.nullcontext():
+                self._arena.apply(op)
+            return
+        if not (op.is_move and self._open):
             self._arena.apply(op)
             return
         with self._slots_lock:

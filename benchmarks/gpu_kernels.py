@@ -1,6 +1,6 @@
 """The GPU kernels at real models' shapes, beside cuDNN and, where installed, FlashInfer and fla.
 
-Usage: python benchmarks/kernels.py [attention] [delta] [states] [latent] [experts]
+Usage: python benchmarks/gpu_kernels.py [attention] [delta] [states] [latent] [experts]
 """
 
 import functools
