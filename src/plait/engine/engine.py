@@ -74,6 +74,7 @@ class Engine:
         return {
             "tiers": self.cache.usage(),
             "prompt_tokens": asdict(self.cache.totals),
+            "generated_tokens": scheduler.generated_tokens,
             "preemptions": scheduler.preemptions,
             "running_requests": scheduler.num_running,
             "waiting_requests": scheduler.num_waiting,

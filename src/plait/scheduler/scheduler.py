@@ -52,6 +52,7 @@ class Scheduler:
         self.cache = cache
         self.limits = limits
         self.preemptions = 0
+        self.generated_tokens = 0
         self._rows = Rows(limits.num_rows)
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, Running] = {}
@@ -165,6 +166,7 @@ class Scheduler:
         rows, request_ids, tokens = rows[live], request_ids[live], result.tokens[live]
         table.tokens[rows, table.known[rows]] = tokens
         table.known[rows] += 1
+        self.generated_tokens += len(rows)
         stopped = (table.stop_ids[rows] == tokens[:, None]).any(axis=1)
         finished: dict[int, FinishReason] = {}
         for index in np.flatnonzero(stopped | (table.known[rows] == table.max_length[rows])):
