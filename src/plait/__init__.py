@@ -9,7 +9,7 @@ from plait.errors import CheckpointError, ConfigError, EngineDeadError, PlaitErr
 if TYPE_CHECKING:
     from plait.frontend.async_llm import AsyncLLM
     from plait.frontend.llm import LLM
-    from plait.frontend.outputs import CompletionOutput, Logprob, RequestOutput
+    from plait.frontend.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
     from plait.frontend.params import SamplingParams
 
 __version__ = "0.1.0"
@@ -26,6 +26,7 @@ __all__ = [
     "RequestOutput",
     "Reuse",
     "SamplingParams",
+    "ToolCall",
 ]
 
 # Imported on first use, so that `plait.cache` needs only numpy.
@@ -36,6 +37,7 @@ _MODULES = {
     "Logprob": "outputs",
     "RequestOutput": "outputs",
     "SamplingParams": "params",
+    "ToolCall": "outputs",
 }
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from plait import Reuse
 from plait.config.checkpoint import Checkpoint
-from plait.frontend.hints import resume_offsets
+from plait.frontend.chat.hints import resume_offsets
 from plait.frontend.tokenizer import Tokenizer
 from support.engines import assert_matches, greedy, tokens
 from support.places import POCKET, outside_file

@@ -19,7 +19,7 @@ ENDLESS = dict(model="m", prompt="Later", max_tokens=30000, extra_body={"ignore_
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
 @pytest.mark.parametrize("loaded", [True, False], ids=["serving", "loading"])
 def test_a_signal_leaves_no_process_behind(number, loaded):
-    with Server(POCKET, wait=loaded) as server:
+    with Server(POCKET, "--drain-seconds", "1", wait=loaded) as server:
         children = eventually(server.children)
         if loaded:
             stream = server.client.completions.create(**ENDLESS, n=32, stream=True)

@@ -10,37 +10,13 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from support.chats import cached, chat, user
 from support.engines import GPU, TOLERANCE, expected_logits, tokens
 from support.places import POCKET
 from support.servers import Server, eventually
 
 # One worker runs these, so that the server starts once.
 pytestmark = pytest.mark.xdist_group("server")
-NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
-
-
-@pytest.fixture(scope="module")
-def server():
-    with Server(POCKET, key="sesame") as running:
-        yield running
-        assert "Traceback" not in running.log
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def chat(server, messages, extra=None, **settings):
-    messages = [user(messages)] if isinstance(messages, str) else messages
-    settings = dict(temperature=0, max_tokens=120) | settings
-    extra_body = NO_THINKING | (extra or {})
-    return server.client.chat.completions.create(
-        model="m", messages=messages, extra_body=extra_body, **settings
-    )
-
-
-def cached(response):
-    return response.usage.prompt_tokens_details.cached_tokens
 
 
 def test_it_recalls_across_turns_from_the_cache(server):

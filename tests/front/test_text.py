@@ -9,7 +9,7 @@ TOKENIZER = Tokenizer(POCKET)
 
 
 def streamed(token_ids, prompt=()):
-    detokenizer = Detokenizer(TOKENIZER, prompt, skip_special=True)
+    detokenizer = Detokenizer(TOKENIZER, prompt, TOKENIZER.special_ids())
     return [*map(detokenizer.push, token_ids), detokenizer.flush()]
 
 

@@ -62,11 +62,11 @@ class WatchedLLM(LLM):
         """Prefilled, as opposed to decoded or reused."""
         return sum(len(plan.tokens) for plan in self.plans)
 
-    def _watch(self, plan):
+    def _watch(self, plan, masks=None):
         self.cache.check()
         self.plans.append(plan)
         self.peak_active_bytes = max(self.peak_active_bytes, self.cache.memory.active_bytes)
-        result = self._submit(plan)
+        result = self._submit(plan, masks)
         if any(isinstance(op, Partition) for op in plan.ops):
             self._poisoned = dict.fromkeys(Kind, ())
         self._poison()

@@ -103,7 +103,7 @@ class HashExecutor:
             elif isinstance(op, Copy | Partition):
                 self._apply(op)
 
-    def submit(self, plan):
+    def submit(self, plan, masks=None):
         self.apply(plan.ops)
         for admission in plan.admissions:
             self.rows[admission.row] = admission.tokens.tolist(), admission.sampling.stop_ids

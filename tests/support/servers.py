@@ -66,10 +66,15 @@ class Server:
     def cache(self):
         return self.http.get("/v1/cache").raise_for_status().json()
 
-    def connect(self, body):
+    def connect(self, body, receive_bytes=None):
         """A completion on a bare socket, which a test can drop at any moment."""
         head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n"
-        connection = socket.create_connection(("127.0.0.1", httpx.URL(self.url).port))
+        if key := self.http.headers.get("Authorization"):
+            head += f"Authorization: {key}\r\n"
+        connection = socket.socket()
+        if receive_bytes:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_bytes)
+        connection.connect(("127.0.0.1", httpx.URL(self.url).port))
         connection.sendall(f"{head}Content-Type: application/json\r\n\r\n{body}".encode())
         return connection
 

@@ -89,9 +89,14 @@ class CacheManager:
         self._demand.claim(node.point)
         return partial(self._demand.claim, node.point, -1)
 
-    def open(self, prompt: Ints, salt: str = "", hints: Sequence[int] = ()) -> Lease:
-        """Announce a request. `hints` are boundaries at which later prompts may diverge."""
-        if not self.reuse:
+    def open(
+        self, prompt: Ints, salt: str = "", hints: Sequence[int] = (), *, reuse: bool = True
+    ) -> Lease:
+        """Announce a request. `hints` are boundaries at which later prompts may diverge.
+
+        Without `reuse`, it neither reads what is cached nor adds to it.
+        """
+        if not (reuse and self.reuse):
             return Lease(salt, None)
         known = max(tier.tree.match(prompt[:-1], salt).known_length for tier in self.tiers.all)
         return Lease(salt, self._demand.begin(prompt, salt, hints, known))
@@ -104,7 +109,7 @@ class CacheManager:
         """
         if lease.loading:
             return False
-        match = self._device.tree.match(tokens[:-1], lease.salt)
+        match = self._device.tree.match(tokens[:-1] if lease.visit else NO_IDS, lease.salt)
         # With nothing else held, whatever fits the budget must start.
         alone = not self._holding and not self.transfers_in_flight
         if alone and self.bytes_for(len(tokens)) > self.memory.budget_bytes:

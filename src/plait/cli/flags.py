@@ -51,7 +51,14 @@ def sizes(text: str) -> list[int]:
     return [size(part) for part in text.split(",")]
 
 
-_SERVER_ONLY = ("host", "port", "served_model_name", "api_key")
+_SERVER_ONLY = (
+    "host",
+    "port",
+    "served_model_name",
+    "api_key",
+    "max_open_requests",
+    "drain_seconds",
+)
 
 
 def _add_fields(group: argparse._ArgumentGroup, names: Iterable[str]) -> None:

@@ -18,10 +18,9 @@ if TYPE_CHECKING:
     from collections.abc import AsyncGenerator
 
     from plait.frontend.async_llm import AsyncLLM
-    from plait.frontend.outputs import RequestOutput
+    from plait.frontend.outputs import CompletionOutput, RequestOutput
 
 _SAMPLING = {"temperature": float, "top_k": int, "top_p": float, "min_p": float, "seed": int}
-_THINKING_END = "</think>"
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -59,14 +58,12 @@ def _variables(args: argparse.Namespace) -> dict[str, Any]:
     return {"enable_thinking": False} if args.no_thinking else {}
 
 
-async def _show(outputs: AsyncGenerator[RequestOutput, None]) -> str:
-    text = ""
+async def _show(outputs: AsyncGenerator[RequestOutput, None]) -> CompletionOutput:
     async with contextlib.aclosing(outputs):
         async for output in outputs:
             print(output.outputs[0].text_diff, end="", flush=True)
-            text = output.outputs[0].text
     print()
-    return text
+    return output.outputs[0]
 
 
 def _generate(args: argparse.Namespace) -> None:
@@ -97,7 +94,7 @@ def _chat(args: argparse.Namespace) -> None:
                 asked = [*messages, {"role": "user", "content": line}]
                 try:
                     outputs = llm.chat(asked, params, chat_template_kwargs=_variables(args))
-                    reasoning, _, content = asyncio.run(_show(outputs)).rpartition(_THINKING_END)
+                    reply = asyncio.run(_show(outputs))
                 except RequestError as error:
                     print(f"plait: error: {error}", file=sys.stderr)
                     continue
@@ -106,5 +103,5 @@ def _chat(args: argparse.Namespace) -> None:
                         raise
                     print()
                     continue
-                reply = {"content": content.lstrip() if reasoning else content}
-                messages = [*asked, {"role": "assistant", **reply}]
+                said = {"content": reply.content, "reasoning_content": reply.reasoning_content}
+                messages = [*asked, {"role": "assistant", **said}]

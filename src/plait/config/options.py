@@ -34,6 +34,10 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     port: Annotated[int, Meta(ge=0, le=65535), _help("port to listen on; 0 picks one")] = 8000
     served_model_name: Annotated[str | None, _help("the model's name in the API")] = None
     api_key: Annotated[Text | None, _help("require this bearer token, except on /health")] = None
+    max_open_requests: Annotated[Count, _help("waiting or running; more get a 429")] = 4096
+    drain_seconds: Annotated[
+        float, Meta(ge=0, le=86400), _help("how long open requests get after SIGTERM")
+    ] = 25
 
     device: Annotated[Literal["auto", "cpu", "cuda"], _help("where the model runs")] = "auto"
     dtype: Annotated[DtypeOption, _help("of weights, activations and KV")] = "auto"

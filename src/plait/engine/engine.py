@@ -1,26 +1,35 @@
 """The one step loop."""
 
+import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import asdict
-from typing import Any, Protocol, cast, get_args
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any, NoReturn, Protocol, cast, get_args
 
 from plait.cache.ops import Op, TierName, Transferred
-from plait.errors import ConfigError
+from plait.cache.pool import NO_IDS
+from plait.engine.guides import Guides
+from plait.errors import ConfigError, RequestError
 from plait.scheduler.capacity import Capacity
-from plait.scheduler.plan import Plan, Progress, StepResult
+from plait.scheduler.plan import Masks, Plan, Progress, StepResult
+from plait.scheduler.request import Request
 from plait.scheduler.scheduler import Scheduler
 from plait.sizes import format_size, parse_size
 
 PendingResult = Callable[[], StepResult]
+PendingMasks = Callable[[], Masks]
 
-# With only transfers to wait for, this is how long a new request can go unnoticed.
-_TRANSFER_WAIT_SECONDS = 0.002
+# With only transfers or grammars to wait for, this is how long a new request can go unnoticed.
+_IDLE_WAIT_SECONDS = 0.002
 
 
 class Executor(Protocol):
-    def submit(self, plan: Plan) -> PendingResult:
-        """Start `plan` after those submitted before it. Calling the answer waits for it."""
+    def submit(self, plan: Plan, masks: PendingMasks | None = None) -> PendingResult:
+        """Start `plan` after those submitted before it. Calling the answer waits for it.
+
+        `masks` waits for the earlier plans, so call it only once the forward pass is under way.
+        """
 
     def apply(self, ops: list[Op]) -> None:
         """Operations that come with no step, in the same order as plans."""
@@ -37,33 +46,63 @@ class Executor(Protocol):
         """Free the model and the cache."""
 
 
+def _no_vocabulary() -> NoReturn:
+    raise RequestError("This engine has no tokenizer, so it cannot follow a grammar.")
+
+
 class Engine:
     """Keeps up to `depth` plans in flight: 1 is synchronous, 2 plans while the device works."""
 
-    def __init__(self, scheduler: Scheduler, executor: Executor, depth: int) -> None:
+    def __init__(
+        self, scheduler: Scheduler, executor: Executor, depth: int, guides: Guides | None = None
+    ) -> None:
         self.scheduler, self.cache = scheduler, scheduler.cache
-        self.executor = executor
+        self.executor, self.guides = executor, guides or Guides(_no_vocabulary)
         self._depth = depth
         self._in_flight: deque[tuple[Plan, PendingResult]] = deque()
 
     @property
     def busy(self) -> bool:
-        requests = self.scheduler.num_waiting or self.scheduler.num_running
+        requests = self.scheduler.num_waiting or self.scheduler.num_running or self.guides.compiling
         return bool(self._in_flight or requests or self.cache.transfers_in_flight)
+
+    def add(self, request: Request) -> None:
+        """Raises RequestError if it could never finish."""
+        if request.grammar is None:
+            self.scheduler.add(request)
+        else:
+            self.guides.compile(request, request.grammar)
+
+    def abort(self, request_id: int) -> None:
+        self.guides.forget(request_id)
+        self.scheduler.abort(request_id)
+
+    def cut_short(self, request_id: int, length: int) -> None:
+        self.guides.forget(request_id)
+        self.scheduler.cut_short(request_id, length)
+
+    def abort_all(self) -> None:
+        self.guides.forget_all()
+        self.scheduler.abort_all()
 
     def step(self) -> Progress | None:
         """Submit a plan if there is one, and collect the oldest unless the queue has room."""
+        if self.guides.compiling and (refusals := self._queue_compiled()):
+            return Progress(NO_IDS.astype("int64"), NO_IDS, failed=refusals)
         self._collect_transfers(0)
         plan = self.scheduler.schedule()
         if plan is not None:
-            self._in_flight.append((plan, self.executor.submit(plan)))
+            masks = partial(self._masks, plan) if self.guides.constrain(plan) else None
+            self._in_flight.append((plan, self.executor.submit(plan, masks)))
         else:
             self._apply_ops()
-        if not self._in_flight:
-            self._collect_transfers(_TRANSFER_WAIT_SECONDS)
-        elif plan is None or len(self._in_flight) >= self._depth:
-            oldest, result = self._in_flight.popleft()
-            return self.scheduler.update(oldest, result())
+        if self._in_flight:
+            full = plan is None or len(self._in_flight) >= self._depth
+            return self._collect_oldest() if full else None
+        if self.cache.transfers_in_flight:
+            self._collect_transfers(_IDLE_WAIT_SECONDS)
+        elif self.guides.compiling:
+            time.sleep(_IDLE_WAIT_SECONDS)
         return None
 
     def capacity(self) -> Capacity:
@@ -118,12 +157,40 @@ class Engine:
     def close(self) -> None:
         """End every request, write what fits to the disk tier, and free the memory."""
         try:
-            self.scheduler.abort_all()
+            self.abort_all()
             self.finish_transfers()
             self.cache.flush()
             self.finish_transfers()
         finally:
+            self.guides.close()
             self.executor.close()
+
+    def _queue_compiled(self) -> dict[int, str]:
+        refusals = {}
+        for request in self.guides.take_compiled():
+            try:
+                self.scheduler.add(request)
+            except RequestError as error:
+                self.guides.forget(request.id)
+                refusals[request.id] = str(error)
+        return refusals
+
+    def _masks(self, plan: Plan) -> Masks:
+        for earlier, result in self._in_flight:
+            self.guides.follow(earlier, result())
+        return self.guides.masks(plan)
+
+    def _collect_oldest(self) -> Progress:
+        plan, pending = self._in_flight.popleft()
+        result = pending()
+        gave_up = self.guides.follow(plan, result)
+        progress = self.scheduler.update(plan, result)
+        for request_id in progress.finished:
+            self.guides.forget(request_id)
+        for request_id in gave_up:
+            self.abort(request_id)
+        failed = {key: f"The reply cannot follow its format: {why}" for key, why in gave_up.items()}
+        return replace(progress, failed=failed) if failed else progress
 
     def _apply_ops(self) -> None:
         if ops := self.cache.take_ops():

@@ -52,7 +52,7 @@ class Call(_Message):
 
 
 class Stop(_Message):
-    pass
+    drain_seconds: float = 0.0
 
 
 class Failure(_Message):

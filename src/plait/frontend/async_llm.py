@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, Self
@@ -15,8 +15,10 @@ from plait.config.checkpoint import Checkpoint
 from plait.config.options import read_options
 from plait.engine import messages
 from plait.engine.client import EngineProcess, error_from
-from plait.errors import EngineDeadError, PlaitError
-from plait.frontend.generation import Generation, OpenReplies
+from plait.errors import EngineDeadError, PlaitError, RequestError
+from plait.frontend.chat.template import Chat
+from plait.frontend.chat.tools import ToolChoice
+from plait.frontend.generation import Generation, Open, OpenReplies
 from plait.frontend.outputs import RequestOutput
 from plait.frontend.params import SamplingParams
 from plait.frontend.requests import Prompt, RequestMaker
@@ -27,7 +29,8 @@ from plait.scheduler.capacity import Capacity
 class _Stream:
     """The waiting reader of some generations."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_token: Callable[[Open], None] | None) -> None:
+        self.on_token = on_token
         self.woken = asyncio.Event()
         self.grown: dict[Generation, None] = {}
         self.error: PlaitError | None = None
@@ -43,17 +46,24 @@ class _LoopState:
 
     def handle(self, message: messages.FromEngine) -> None:
         if isinstance(message, messages.Stepped):
-            for reply, cut_short in self.replies.advance(message.progress):
+            for request_id, why in message.progress.failed.items():
+                self._refuse(request_id, messages.Failure(RequestError.__name__, why))
+            for one, cut_short in self.replies.advance(message.progress):
                 if cut_short:
-                    self._engine.send(messages.CutShort(reply.request.id, reply.length))
-                stream = self.streams[reply.generation]
-                stream.grown[reply.generation] = None
+                    self._engine.send(messages.CutShort(one.request_id, one.length))
+                stream = self.streams[one.generation]
+                stream.grown[one.generation] = None
                 stream.woken.set()
-        elif isinstance(message, messages.Refused) and message.request_id in self.replies.by_id:
-            generation = self.replies.by_id[message.request_id].generation
-            self._fail([self.streams[generation]], message.failure)
+                if stream.on_token:
+                    stream.on_token(one)
+        elif isinstance(message, messages.Refused):
+            self._refuse(message.request_id, message.failure)
         elif isinstance(message, messages.Failure):
             self._fail(self.streams.values(), message)
+
+    def _refuse(self, request_id: int, failure: messages.Failure) -> None:
+        if one := self.replies.by_id.get(request_id):
+            self._fail([self.streams[one.generation]], failure)
 
     def _fail(self, streams: Iterable[_Stream], failure: messages.Failure) -> None:
         for stream in streams:
@@ -104,6 +114,9 @@ class AsyncLLM:
         try:
             tokenizer = Tokenizer(checkpoint.folder)
             self.maker = RequestMaker(checkpoint, tokenizer, self._engine.wait_until_ready())
+            # Loading holds the GIL for about a second, so it must not wait for the first grammar.
+            with contextlib.suppress(RequestError):
+                self.maker.vocabulary()
         except BaseException:
             self.close()
             raise
@@ -113,7 +126,7 @@ class AsyncLLM:
 
     async def generate(
         self,
-        prompt: Prompt,
+        prompt: Prompt | Chat,
         sampling_params: SamplingParams | None = None,
         *,
         cache_salt: str | None = None,
@@ -124,25 +137,26 @@ class AsyncLLM:
             async for _, output in outputs:
                 yield output
 
-    async def chat(
+    def chat(
         self,
         messages: Sequence[Message],
         sampling_params: SamplingParams | None = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        prompt = await asyncio.to_thread(
-            self.maker.chat_prompt, messages, tools, chat_template_kwargs
-        )
-        generation = await asyncio.to_thread(self.maker.make, prompt, sampling_params, cache_salt)
-        async with contextlib.aclosing(self.run([generation])) as outputs:
-            async for _, output in outputs:
-                yield output
+        chat = Chat(messages, tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
+        return self.generate(chat, sampling_params, cache_salt=cache_salt)
 
     async def run(
-        self, generations: Sequence[Generation], *, streamed: bool = True
+        self,
+        generations: Sequence[Generation],
+        *,
+        streamed: bool = True,
+        on_token: Callable[[Open], None] | None = None,
     ) -> AsyncGenerator[tuple[int, RequestOutput], None]:
         """Run what `maker` made. Yields each generation's index with its output so far.
 
@@ -153,7 +167,7 @@ class AsyncLLM:
             state = self._board.loops.setdefault(
                 asyncio.get_running_loop(), _LoopState(self._engine)
             )
-        stream = _Stream()
+        stream = _Stream(on_token)
         unfinished = {generation: index for index, generation in enumerate(generations)}
         state.streams |= dict.fromkeys(generations, stream)
         self._engine.send(messages.Add(state.replies.add(generations)))
@@ -175,6 +189,12 @@ class AsyncLLM:
                 del state.streams[generation]
             if open_ids := state.replies.remove(generations):
                 self._engine.send(messages.Abort(open_ids))
+
+    @property
+    def num_open(self) -> int:
+        """Replies that are waiting or running."""
+        with self._board.lock:
+            return sum(len(state.replies.by_id) for state in self._board.loops.values())
 
     def check_health(self) -> None:
         """Raises EngineDeadError if the engine has stopped."""

@@ -15,6 +15,8 @@ from tqdm import tqdm
 from plait.config.checkpoint import Checkpoint
 from plait.config.options import read_options
 from plait.errors import EngineDeadError, RequestError
+from plait.frontend.chat.template import Chat
+from plait.frontend.chat.tools import ToolChoice
 from plait.frontend.generation import Generation, OpenReplies
 from plait.frontend.outputs import RequestOutput
 from plait.frontend.params import SamplingParams
@@ -62,20 +64,7 @@ class LLM:
             or (len(batch) and isinstance(next(iter(batch)), Integral))
         ):
             batch = [batch]
-        each: Sequence[SamplingParams | None]
-        each = (
-            sampling_params
-            if isinstance(sampling_params, Sequence)
-            else [sampling_params] * len(batch)
-        )
-        if len(each) != len(batch):
-            raise RequestError(f"There are {len(batch)} prompts but {len(each)} sampling_params.")
-        generations = [
-            self._maker.make(*pair, cache_salt) for pair in zip(batch, each, strict=True)
-        ]
-        with self._exclusive():
-            self._run(generations, use_tqdm)
-        return [generation.take() for generation in generations]
+        return self._generate(batch, sampling_params, cache_salt, use_tqdm)
 
     def chat(
         self,
@@ -83,6 +72,8 @@ class LLM:
         sampling_params: Params = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         cache_salt: str | None = None,
@@ -90,13 +81,9 @@ class LLM:
     ) -> list[RequestOutput]:
         """Reply to one conversation, or to each of a list of them."""
         batch: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        prompts = [
-            self._maker.chat_prompt(
-                one, tools, chat_template_kwargs, add_generation_prompt=add_generation_prompt
-            )
-            for one in batch
-        ]
-        return self.generate(prompts, sampling_params, cache_salt=cache_salt, use_tqdm=use_tqdm)
+        how = tools, tool_choice, parallel_tool_calls, chat_template_kwargs, add_generation_prompt
+        chats = [Chat(one, *how) for one in batch]
+        return self._generate(chats, sampling_params, cache_salt, use_tqdm)
 
     def cache_stats(self) -> dict[str, Any]:
         """What `GET /v1/cache` gives."""
@@ -133,6 +120,18 @@ class LLM:
                 raise EngineDeadError("This LLM is closed.")
             yield
 
+    def _generate(
+        self, batch: Collection[Prompt | Chat], params: Params, salt: str | None, use_tqdm: bool
+    ) -> list[RequestOutput]:
+        each: Sequence[SamplingParams | None]
+        each = params if isinstance(params, Sequence) else [params] * len(batch)
+        if len(each) != len(batch):
+            raise RequestError(f"There are {len(batch)} prompts but {len(each)} sampling_params.")
+        generations = [self._maker.make(*pair, salt) for pair in zip(batch, each, strict=True)]
+        with self._exclusive():
+            self._run(generations, use_tqdm)
+        return [generation.take() for generation in generations]
+
     def _run(self, generations: list[Generation], use_tqdm: bool) -> None:
         engine, replies = self._engine, OpenReplies()
         requests = replies.add(generations)
@@ -140,17 +139,20 @@ class LLM:
         with _deferred_interrupt() as interrupted, bar:
             try:
                 for request in requests:
-                    engine.scheduler.add(request)
+                    engine.add(request)
                 while engine.busy:
                     if interrupted.is_set():
-                        engine.scheduler.abort_all()
-                    progress = engine.step()
-                    for reply, cut_short in replies.advance(progress) if progress else ():
+                        engine.abort_all()
+                    if (progress := engine.step()) is None:
+                        continue
+                    for why in progress.failed.values():
+                        raise RequestError(why)
+                    for one, cut_short in replies.advance(progress):
                         if cut_short:
-                            engine.scheduler.cut_short(reply.request.id, reply.length)
+                            engine.cut_short(one.request_id, one.length)
                     bar.update(len(requests) - len(replies.by_id) - bar.n)
             except RequestError:
-                engine.scheduler.abort_all()
+                engine.abort_all()
                 raise
             except BaseException:
                 # A step was left half done, so nothing in the cache can be trusted or kept.

@@ -1,5 +1,6 @@
 """What a request returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from plait.cache.lease import Reuse
@@ -13,12 +14,24 @@ class Logprob:
     decoded_token: str
 
 
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """A JSON object."""
+
+
 @dataclass(slots=True)
 class CompletionOutput:
     """One reply so far. The `_diff` fields hold what is new since the last streamed output."""
 
     index: int
     text: str = ""
+    """All of it. In a chat it is also sorted into the next three fields."""
+    reasoning_content: str = ""
+    content: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
     token_ids: list[int] = field(default_factory=list)
     """Includes the token that ended the reply, which `text` leaves out."""
     logprobs: list[dict[int, Logprob]] | None = None
@@ -29,6 +42,9 @@ class CompletionOutput:
     """The stop string or the one of `stop_token_ids` that ended the reply."""
     reuse: Reuse = field(default_factory=Reuse)
     text_diff: str = ""
+    reasoning_content_diff: str = ""
+    content_diff: str = ""
+    tool_calls_diff: tuple[ToolCall, ...] = ()
     token_ids_diff: list[int] = field(default_factory=list)
 
     @property
@@ -43,6 +59,8 @@ class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     finished: bool
+    prompt_logprobs: Sequence[dict[int, Logprob] | None] | None = None
+    """Like a reply's `logprobs`. The first token has none."""
 
     @property
     def reuse(self) -> Reuse:

@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from plait.errors import RequestError
+from plait.frontend.chat.schemas import check_schema
 from plait.scheduler.request import MAX_LOGIT_BIASES
 
 MAX_N = 128
@@ -26,6 +27,7 @@ _RANGES: dict[str, tuple[bool, float, float]] = {
     "repetition_penalty": (False, 0.01, 100),
     "seed": (True, -(2**63), 2**64 - 1),
     "logprobs": (True, 0, MAX_LOGPROBS),
+    "prompt_logprobs": (True, 0, MAX_LOGPROBS),
 }
 
 
@@ -57,6 +59,10 @@ class SamplingParams:
     seed: int | None = None
     logprobs: int | None = None
     """Report each token's log-probability, and those of this many likeliest tokens."""
+    prompt_logprobs: int | None = None
+    """The same for the prompt, which then cannot come from the cache. Allows `max_tokens=0`."""
+    json_schema: Mapping[str, Any] | None = None
+    """What the reply must match, after any reasoning."""
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
@@ -65,8 +71,12 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         for name, limits in _RANGES.items():
-            if getattr(self, name) is not None or name == "n":
-                check_number(name, getattr(self, name), *limits)
+            value = getattr(self, name)
+            only_scores = name == "max_tokens" and value == 0 and self.prompt_logprobs is not None
+            if (value is not None or name == "n") and not only_scores:
+                check_number(name, value, *limits)
+        if self.json_schema is not None:
+            check_schema(self.json_schema, "response_format")
         for name, kind in (
             ("stop", Sequence),
             ("stop_token_ids", Collection),

@@ -2,22 +2,25 @@
 
 import itertools
 import secrets
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
+from llguidance import LLTokenizer
 
 from plait.cache.spec import Ints
 from plait.config.checkpoint import Checkpoint
 from plait.engine.messages import EngineInfo
 from plait.errors import CheckpointError, RequestError
+from plait.frontend.chat.grammar import reply_grammar
+from plait.frontend.chat.reply_parser import CALL, Expected
+from plait.frontend.chat.template import Chat, ChatTemplate
 from plait.frontend.generation import Generation
-from plait.frontend.hints import resume_offsets
-from plait.frontend.messages import for_template
 from plait.frontend.params import SamplingParams, check_number
-from plait.frontend.tokenizer import Message, Tokenizer, check_text
+from plait.frontend.tokenizer import Tokenizer, check_text
+from plait.frontend.vocabulary import end_ids, load_vocabulary
 from plait.scheduler.request import MAX_STOP_IDS, Request, Sampling
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -56,50 +59,47 @@ class RequestMaker:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, info: EngineInfo) -> None:
         self.tokenizer, self.info = tokenizer, info
         self._defaults = sampling_defaults(checkpoint)
-        # Qwen3.5's config.json names the end of a document, and only its tokenizer that of a turn.
-        self._eos_ids = {
-            int(token_id)
-            for source in (
-                checkpoint.generation_config.get("eos_token_id"),
-                checkpoint.setting("eos_token_id"),
-                tokenizer.eos_id,
-            )
-            if source is not None
-            for token_id in np.atleast_1d(source)
-        }
+        self._eos_ids = set(end_ids(checkpoint, tokenizer))
         self._ids = itertools.count()
+        self.template = ChatTemplate(tokenizer)
+        self._checkpoint, self._loading = checkpoint, threading.Lock()
+        self._vocabulary: LLTokenizer | None = None
 
-    def chat_prompt(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        *,
-        add_generation_prompt: bool = True,
-    ) -> Prompt:
-        render = partial(
-            self.tokenizer.render_chat,
-            tools=tools,
-            variables=chat_template_kwargs,
-            add_generation_prompt=add_generation_prompt,
-        )
-        messages = for_template(messages)
-        text = render(messages)
-        token_ids, hints = self.tokenizer.encode_chat(text, resume_offsets(render, messages, text))
-        return {"prompt": text, "prompt_token_ids": token_ids, "hints": hints}
+    def vocabulary(self) -> LLTokenizer:
+        with self._loading:
+            if self._vocabulary is None:
+                size = self.info.vocab_size
+                self._vocabulary = load_vocabulary(self._checkpoint, self.tokenizer, size)
+            return self._vocabulary
 
-    def make(self, prompt: Prompt, params: SamplingParams | None, salt: str | None) -> Generation:
+    def make(
+        self, prompt: Prompt | Chat, params: SamplingParams | None, salt: str | None
+    ) -> Generation:
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise RequestError(f"sampling_params must be SamplingParams, not {params!r}.")
+        if not isinstance(prompt, Chat):
+            return self._generation(prompt, params, salt, Expected())
+        rendered = self.template.render(prompt)
+        self.tokenizer.refuse_far_beyond(rendered.text, self.info.capacity.max_seq_len)
+        token_ids, hints = self.tokenizer.encode_chat(rendered.text, rendered.resume_offsets)
+        if rendered.forbids_calls and (call_id := self.tokenizer.token_id(CALL)) is not None:
+            params = replace(params, logit_bias={**(params.logit_bias or {}), call_id: -100})
+        tokenized = {"prompt": rendered.text, "prompt_token_ids": token_ids, "hints": hints}
+        return self._generation(tokenized, params, salt, rendered.expected)
+
+    def _generation(
+        self, prompt: Prompt, params: SamplingParams, salt: str | None, expected: Expected
+    ) -> Generation:
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         for key in prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt", "hints"}:
             raise RequestError(f"A prompt cannot have {key!r}.", "prompt")
         text, given = prompt.get("prompt"), prompt.get("prompt_token_ids")
         if given is None and isinstance(text, str):
+            self.tokenizer.refuse_far_beyond(text, self.info.capacity.max_seq_len)
             given = self.tokenizer.encode(text)
-        tokens = self._token_array(given, "prompt")
+        tokens = self.token_array(given, "prompt")
         if not len(tokens):
             raise RequestError("The prompt is empty.", "prompt")
         salt = prompt.get("cache_salt") or salt or ""
@@ -109,17 +109,24 @@ class RequestMaker:
                 "cache_salt",
             )
         check_text(salt, "cache_salt")
-        max_tokens = None if params.max_tokens is None else int(params.max_tokens)
+        max_tokens = None if params.max_tokens is None else max(1, int(params.max_tokens))
         self.info.capacity.max_length(len(tokens), max_tokens)
         sampling, hints = self._sampling(params), prompt.get("hints", ())
         for hint in hints:
             check_number("hints", hint, True, 0, len(tokens))
-        hints = tuple(map(int, hints))
+        grammar = None
+        if params.json_schema is not None and expected.use:
+            expected = replace(expected, use=replace(expected.use, enforced=True))
+        if params.json_schema is not None or (expected.use and expected.use.enforced):
+            grammar = reply_grammar(self.vocabulary(), expected, params.json_schema)
+        shared = Request(0, tokens, max_tokens, sampling, salt, tuple(map(int, hints)), grammar)
         requests = [
-            Request(next(self._ids), tokens, max_tokens, replace(sampling, seed=seed), salt, hints)
+            replace(shared, id=next(self._ids), sampling=replace(sampling, seed=seed))
             for seed in _seeds(params)
         ]
-        return Generation(text, tokens.tolist(), params, self.tokenizer, requests)
+        if params.prompt_logprobs is not None:
+            requests[0] = replace(requests[0], prompt_logprobs=int(params.prompt_logprobs))
+        return Generation(text, params, expected, self.tokenizer, requests)
 
     def _sampling(self, params: SamplingParams) -> Sampling:
         chosen = {}
@@ -128,7 +135,7 @@ class RequestMaker:
             chosen[name] = type(neutral)(self._defaults[name] if value is None else value)
         if chosen["temperature"] < _GREEDY_TEMPERATURE:
             chosen["temperature"] = 0.0
-        stop_ids = set(self._token_array(params.stop_token_ids or (), "stop_token_ids").tolist())
+        stop_ids = set(self.token_array(params.stop_token_ids or (), "stop_token_ids").tolist())
         stop_ids |= set() if params.ignore_eos else self._eos_ids
         if len(stop_ids) > MAX_STOP_IDS:
             raise RequestError(
@@ -136,7 +143,7 @@ class RequestMaker:
                 "stop_token_ids",
             )
         biases = params.logit_bias or {}
-        biased = self._token_array(list(biases), "logit_bias").tolist()
+        biased = self.token_array(list(biases), "logit_bias").tolist()
         return Sampling(
             **chosen,
             logit_bias=dict(zip(biased, map(float, biases.values()), strict=True)),
@@ -144,7 +151,7 @@ class RequestMaker:
             stop_ids=tuple(stop_ids),
         )
 
-    def _token_array(self, token_ids: Any, param: str) -> Ints:
+    def token_array(self, token_ids: Any, param: str) -> Ints:
         try:
             array = np.asarray(token_ids)
         except ValueError:

@@ -1,6 +1,6 @@
 """Turns tokens into text as they arrive, never giving out what may have to be taken back."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from plait.frontend.tokenizer import Tokenizer
 
@@ -12,16 +12,18 @@ _MAX_WINDOW_TOKENS = 128
 class Detokenizer:
     """Decodes a short window, since a token's text can depend on the token before it."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
-        self._tokenizer, self._skip_special = tokenizer, skip_special
-        self._window = list(prompt[-_CONTEXT_TOKENS:])
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], skipped: Collection[int]
+    ) -> None:
+        self._tokenizer, self._skipped = tokenizer, skipped
+        self._window = [one for one in prompt[-_CONTEXT_TOKENS:] if one not in skipped]
         if self._decoded().endswith("\ufffd"):
             self._window = []
         self._num_given, self._given = len(self._window), self._decoded()
 
     def push(self, token_id: int) -> str:
         # Kept out of the window, or a long run of them would make each step slower than the last.
-        if not self._tokenizer.adds_text(token_id, self._skip_special):
+        if token_id in self._skipped or not self._tokenizer.has_token(token_id):
             return ""
         self._window.append(token_id)
         text, given = self._decoded(), self._given
@@ -37,7 +39,7 @@ class Detokenizer:
         return self._decoded()[len(self._given) :]
 
     def _decoded(self) -> str:
-        return self._tokenizer.decode(self._window, skip_special_tokens=self._skip_special)
+        return self._tokenizer.decode(self._window)
 
 
 class StopScanner:
@@ -49,12 +51,14 @@ class StopScanner:
         self.found: str | None = None
 
     def push(self, new: str) -> str:
+        if not self._stops:
+            return new
         text, self._held = self._held + new, ""
         hits = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         if hits:
             end, start, self.found = min(hits)
             return text[: end if self._keep_stop else start]
-        safe = min((_first_partial(text, stop) for stop in self._stops), default=len(text))
+        safe = min(first_partial(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -63,7 +67,7 @@ class StopScanner:
         return held
 
 
-def _first_partial(text: str, stop: str) -> int:
+def first_partial(text: str, stop: str) -> int:
     """Where the longest ending of `text` that could grow into `stop` begins."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):

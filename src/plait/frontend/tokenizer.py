@@ -1,5 +1,6 @@
 """Text to tokens and back, and chat templates."""
 
+import functools
 import re
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from plait.errors import CheckpointError, RequestError
 Message = Mapping[str, Any]
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SLICE_CHARACTERS = 1 << 17
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -30,6 +32,8 @@ class Tokenizer:
 
     def __init__(self, folder: Path) -> None:
         self._hf: Any = None
+        self._special: dict[str, int] = {}
+        self.special_ids = functools.cache(self._special_ids)
         if any((folder / name).exists() for name in _FILES):
             from transformers import AutoTokenizer
 
@@ -41,7 +45,7 @@ class Tokenizer:
             self._backend.no_truncation()
             self._backend.no_padding()
             added = self._backend.get_added_tokens_decoder()
-            self._special_ids = {token_id for token_id, token in added.items() if token.special}
+            self._special = {token.content: key for key, token in added.items() if token.special}
 
     @property
     def eos_id(self) -> int | None:
@@ -51,10 +55,31 @@ class Tokenizer:
     def chat_template(self) -> Any:
         return None if self._hf is None else self._hf.chat_template
 
-    def encode(self, text: str) -> list[int]:
+    def serialized(self) -> str:
+        if self._hf is None:
+            raise RequestError("This model has no tokenizer, so it cannot follow a format.")
+        return self._backend.to_str()
+
+    def token_id(self, text: str) -> int | None:
+        return None if self._hf is None else self._backend.token_to_id(text)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         self._check_encodable(text)
         # Unlike `encode`, the batch calls let other threads run meanwhile.
-        return self._backend.encode_batch_fast([text])[0].ids
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def refuse_far_beyond(self, text: str, max_tokens: int) -> None:
+        """Tokenizing takes seconds and gigabytes for a huge text, so look at a slice at a time."""
+        count = 0
+        for start in range(0, len(text) if len(text) > 4 * max_tokens else 0, _SLICE_CHARACTERS):
+            count += len(self.encode(text[start : start + _SLICE_CHARACTERS]))
+            # A cut through a word can add a few tokens.
+            if count > 1.1 * max_tokens and start + _SLICE_CHARACTERS < len(text):
+                raise RequestError(
+                    f"This prompt has more than {count} tokens, but the maximum context length "
+                    f"is {max_tokens} tokens.",
+                    "prompt",
+                )
 
     def encode_chat(self, text: str, offsets: Sequence[int]) -> tuple[list[int], list[int]]:
         """The tokens of a rendered chat, and how many of them end at or before each offset."""
@@ -67,10 +92,9 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         return "" if self._hf is None else self._backend.decode(token_ids, skip_special_tokens)
 
-    def adds_text(self, token_id: int, skip_special_tokens: bool) -> bool:
-        if self._hf is None or (skip_special_tokens and token_id in self._special_ids):
-            return False
-        return self._backend.id_to_token(token_id) is not None
+    def has_token(self, token_id: int) -> bool:
+        """A model's vocabulary is often padded with rows that are no token."""
+        return self._hf is not None and self._backend.id_to_token(token_id) is not None
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to the text. That may be only part of a character."""
@@ -113,6 +137,9 @@ class Tokenizer:
             )
         except Exception as error:  # A template is a program: it can raise anything.
             raise RequestError(f"The chat template refused this: {error}", "messages") from error
+
+    def _special_ids(self, but: tuple[str, ...] = ()) -> frozenset[int]:
+        return frozenset(key for text, key in self._special.items() if text not in but)
 
     def _check_encodable(self, text: str) -> None:
         if self._hf is None:

@@ -92,13 +92,11 @@ class Decoder(nn.Module):
         for block in self.blocks:
             block.layer.bind_cache(block.name, pools)
 
-    def forward(self, tokens: Tensor, step: Step, wanted: Tensor | None = None) -> Tensor:
-        """Final hidden states of the tokens at the indices `wanted`, or of all."""
+    def forward(self, tokens: Tensor, step: Step) -> Tensor:
+        """The final hidden states."""
         x, update = F.embedding(tokens, self.embedding), None
         if self.embedding_multiplier != 1:
             x *= self.embedding_multiplier
         for block in self.blocks:
             update = block.layer(block.norm(x, step, update), step)
-        if wanted is not None and update is not None:
-            x, update = x.index_select(0, wanted), update.index_select(0, wanted)
         return self.norm(x, step, update)

@@ -15,8 +15,11 @@ from plait.config.settings import (
 )
 from plait.config.sizing import sizing, sizing_lines
 from plait.engine.engine import Engine
+from plait.engine.guides import Guides
 from plait.engine.messages import EngineInfo
 from plait.errors import ConfigError
+from plait.frontend.tokenizer import Tokenizer
+from plait.frontend.vocabulary import load_vocabulary
 from plait.kernels import reference
 from plait.kernels.interface import Kernels
 from plait.models import loader
@@ -52,7 +55,7 @@ def build_engine(checkpoint: Checkpoint, options: Options) -> Built:
                 checkpoint, design.spec, design.precision, options.load_format == "dummy"
             )
             executor.mover.disk = DiskStore(folder, design.spec, name)
-        built = _start_cache(executor, options, design)
+        built = _start_cache(executor, options, design, checkpoint)
         on_failure.pop_all()
     return built
 
@@ -83,7 +86,9 @@ def _start_executor(checkpoint: Checkpoint, options: Options, design: Design) ->
     return LocalExecutor(decoder, kernels, Arena(design.spec, device, total_bytes), limits)
 
 
-def _start_cache(executor: LocalExecutor, options: Options, design: Design) -> Built:
+def _start_cache(
+    executor: LocalExecutor, options: Options, design: Design, checkpoint: Checkpoint
+) -> Built:
     settings, reasons, arena = design.settings, design.reasons, executor.arena
     if settings.cuda_graphs:
         executor.capture_graphs()
@@ -102,4 +107,7 @@ def _start_cache(executor: LocalExecutor, options: Options, design: Design) -> B
     scheduler = Scheduler(cache, settings.limits)
     summary = sizing_lines(sizing(cache, settings.limits, design.decoder.weight_bytes, reasons))
     info = EngineInfo(len(design.decoder.head), scheduler.capacity, summary)
-    return Built(Engine(scheduler, executor, settings.depth), executor, info)
+    guides = Guides(
+        lambda: load_vocabulary(checkpoint, Tokenizer(checkpoint.folder), info.vocab_size)
+    )
+    return Built(Engine(scheduler, executor, settings.depth, guides), executor, info)

@@ -11,7 +11,7 @@ from torch import Tensor
 from plait.cache.ops import Op, TierName, Transferred
 from plait.cache.pool import NO_IDS
 from plait.cache.spec import Kind
-from plait.engine.engine import PendingResult
+from plait.engine.engine import PendingMasks, PendingResult
 from plait.kernels.interface import Kernels
 from plait.kernels.layout import Layout, plan_layout
 from plait.layers.base import Step
@@ -19,6 +19,7 @@ from plait.models.decoder import Decoder
 from plait.runtime.arena import Arena
 from plait.runtime.graphs import DecodeGraphs
 from plait.runtime.sampler import Sampler
+from plait.runtime.scoring import score
 from plait.runtime.stores.mover import Mover
 from plait.runtime.transfer import download, upload
 from plait.scheduler.plan import Logprobs, Plan, StepResult
@@ -51,10 +52,10 @@ class LocalExecutor:
         self._wanted_splits = self._count_splits()
         decoder.bind_cache(arena.arrays)
 
-    def submit(self, plan: Plan) -> PendingResult:
+    def submit(self, plan: Plan, masks: PendingMasks | None = None) -> PendingResult:
         self.apply(plan.ops)
         with torch.inference_mode(), self._on_own_stream():
-            return self._run(plan)
+            return self._run(plan, masks)
 
     def apply(self, ops: list[Op]) -> None:
         if ops:
@@ -96,28 +97,44 @@ class LocalExecutor:
         """Whatever device and stream the caller has made current."""
         return torch.cuda.stream(self._stream) if self._stream else nullcontext()
 
-    def _run(self, plan: Plan) -> PendingResult:
+    def _run(self, plan: Plan, masks: PendingMasks | None) -> PendingResult:
         if plan.admissions:
             self.sampler.admit(plan.admissions)
         if plan.table_updates.size:
             rows, indices, slots = upload({"all": plan.table_updates}, self.device)["all"]
             self._page_table[rows, indices] = slots
-        outputs = []
+        outputs, scores = [], []
         if self.graphs and plan.num_decodes == len(plan.rows) > 0:
             size = self.graphs.size_for(plan.num_decodes)
             self.graphs.replay(size, self._arrays(plan, size - plan.num_decodes))
         elif len(plan.rows):
-            self._forward(upload(self._arrays(plan), self.device))
+            hidden = self._forward(upload(self._arrays(plan), self.device))
+            scores = self._score(plan, hidden)
         if len(plan.sampled):
             logits, lengths = self._logits[: len(plan.sampled)], plan.starts + plan.counts
-            outputs = self.sampler.sample(logits, plan.rows[plan.sampled], lengths[plan.sampled])
-        fetch = download(outputs, self.device)
+            outputs = self.sampler.sample(
+                logits, plan.rows[plan.sampled], lengths[plan.sampled], masks() if masks else None
+            )
+        fetch, fetch_scores = (
+            download(outputs, self.device),
+            [download(own, self.device) for own in scores],
+        )
 
         def result() -> StepResult:
             tokens, *logprobs = fetch() or [NO_IDS]
-            return StepResult(tokens, Logprobs(*logprobs) if logprobs else None)
+            scored = [Logprobs(*own()) for own in fetch_scores]
+            return StepResult(tokens, Logprobs(*logprobs) if logprobs else None, scored)
 
         return result
+
+    def _score(self, plan: Plan, hidden: Tensor) -> list[list[Tensor]]:
+        scores, firsts = [], np.cumsum(plan.counts) - plan.counts
+        for sequence, tokens, alternatives in plan.scorings:
+            own = hidden[firsts[sequence] :][: len(tokens)]
+            following = upload({"tokens": tokens}, self.device)["tokens"]
+            # The warm-up measured the memory of this many rows of logits.
+            scores.append(score(own, self.decoder.head, following, alternatives, len(self._logits)))
+        return scores
 
     def _arrays(self, plan: Plan, padding: int = 0) -> dict[str, NDArray[Any]]:
         """What `_forward` reads. Only a plan of decodes alone may be padded."""
@@ -136,8 +153,8 @@ class LocalExecutor:
             arrays |= {"tokens": plan.tokens, "wanted": last_tokens[plan.sampled]}
         return arrays
 
-    def _forward(self, sent: dict[str, Tensor]) -> None:
-        """Leaves the sampled sequences' logits in `_logits`."""
+    def _forward(self, sent: dict[str, Tensor]) -> Tensor:
+        """Returns every token's hidden state, and leaves the sampled ones' logits in `_logits`."""
         fields = dict(sent)
         prefill_tokens, wanted = fields.pop("tokens", None), fields.pop("wanted", None)
         layout = Layout(self._page_table, len(sent["split_offsets"]) - 1, **fields)
@@ -147,8 +164,10 @@ class LocalExecutor:
         tokens = self.sampler.last_tokens.index_select(0, decode_rows)
         if prefill_tokens is not None:
             tokens = torch.cat([tokens, prefill_tokens])
-        hidden = self.decoder(tokens, Step(self._kernels, layout), wanted)
-        torch.mm(hidden, self.decoder.head.T, out=self._logits[: len(hidden)])
+        hidden = self.decoder(tokens, Step(self._kernels, layout))
+        last = hidden if wanted is None else hidden.index_select(0, wanted)
+        torch.mm(last, self.decoder.head.T, out=self._logits[: len(last)])
+        return hidden
 
     def _count_splits(self) -> int:
         paged = [array for array in self.arena.spec.arrays if array.kind is Kind.PAGE]

@@ -25,7 +25,7 @@ class DecodeGraphs:
         self,
         max_rows: int,
         padding: Callable[[int], Arrays],
-        forward: Callable[[dict[str, Tensor]], None],
+        forward: Callable[[dict[str, Tensor]], object],
         device: torch.device,
     ) -> None:
         """`padding(size)` gives the inputs of a step that has only padding rows."""

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from plait.cache.spec import Ints
 from plait.kernels.interface import Kernels
+from plait.runtime.scoring import logprobs_of
 from plait.runtime.transfer import upload
-from plait.scheduler.plan import Admission
+from plait.scheduler.plan import Admission, Masks
 from plait.scheduler.request import MAX_LOGIT_BIASES, MAX_STOP_IDS
 
 _SETTINGS = np.dtype(
@@ -46,7 +47,7 @@ def _noise_keys(seeds: NDArray[np.uint64], positions: Ints) -> Ints:
 
 
 class Sampler:
-    """Bias, then penalties, temperature, top-k, top-p and min-p: the order of transformers.
+    """Bias, penalties, grammar, temperature, top-k, top-p and min-p: the order of transformers.
 
     A stage that no row of the batch asks for is not launched.
     """
@@ -89,7 +90,9 @@ class Sampler:
         self._bias_ids.index_copy_(0, at, sent["bias_ids"].long())
         self._biases.index_copy_(0, at, sent["biases"])
 
-    def sample(self, logits: Tensor, rows: Ints, positions: Ints) -> list[Tensor]:
+    def sample(
+        self, logits: Tensor, rows: Ints, positions: Ints, masks: Masks | None = None
+    ) -> list[Tensor]:
         """The tokens; and if any row wants them, their log-probabilities and the alternatives'."""
         own = self._settings[rows]
         arrays: dict[str, NDArray[Any]] = {
@@ -107,6 +110,8 @@ class Sampler:
             arrays |= {"cut": cut, "top_k": own["top_k"][cut], "top_p": own["top_p"][cut]}
         if relative:
             arrays["margins"] = own["log_min_p"] * np.maximum(own["temperature"], 1e-30)
+        if masks:
+            arrays |= {"guided": masks.sampled, "allowed": masks.allowed}
         sent = upload(arrays, self._device)
         at, scores, floors = sent["rows"].long(), logits, sent["floors"]
 
@@ -114,6 +119,8 @@ class Sampler:
             scores = scores.float().scatter_add(1, self._bias_ids[at], self._biases[at])
         if penalised:
             scores = self._penalise(scores.float(), at, sent)
+        if masks:
+            scores = _masked(scores, sent["guided"].long(), sent["allowed"])
         if len(cut):
             floors[sent["cut"]] = _nucleus_floors(scores, int(own["top_k"][cut].max()), sent)
         if relative:
@@ -126,11 +133,9 @@ class Sampler:
         if penalised:
             self._uses[at, tokens] += _IN_REPLY
         alternatives = int(own["logprobs"].max())
-        if alternatives < 0:
-            return [tokens]
-        logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
-        top, top_ids = logprobs.topk(min(alternatives, self._vocab_size))
-        return [tokens, logprobs.gather(1, tokens.long()[:, None])[:, 0], top_ids.int(), top]
+        return (
+            [tokens] if alternatives < 0 else [tokens, *logprobs_of(logits, tokens, alternatives)]
+        )
 
     def _remember(self, admission: Admission) -> None:
         own, vocab_size = admission.sampling, self._vocab_size
@@ -161,6 +166,13 @@ class Sampler:
         in_reply = uses // _IN_REPLY
         scores -= in_reply * sent["frequency"][:, None]
         return scores.sub_((in_reply > 0) * sent["presence"][:, None])
+
+
+def _masked(scores: Tensor, rows: Tensor, allowed: Tensor) -> Tensor:
+    bits = torch.arange(8, dtype=torch.uint8, device=scores.device)
+    banned = (allowed.view(torch.uint8)[..., None] >> bits).bitwise_and_(1).flatten(1) == 0
+    own = scores[rows].masked_fill_(banned[:, : scores.shape[1]], -torch.inf)
+    return scores.index_copy(0, rows, own)
 
 
 def _nucleus_floors(scores: Tensor, widest: int, sent: dict[str, Tensor]) -> Tensor:

@@ -1,11 +1,14 @@
 """The engine's process: `python -m plait.runtime.worker SOCKET_DESCRIPTOR`."""
 
+import contextlib
 import gc
+import math
 import os
 import queue
 import signal
 import sys
 import threading
+import time
 import traceback
 
 from plait.config.checkpoint import Checkpoint
@@ -35,14 +38,14 @@ def _handle(engine: Engine, channel: Channel, message: ToEngine) -> None:
     if isinstance(message, messages.Add):
         for request in message.requests:
             try:
-                engine.scheduler.add(request)
+                engine.add(request)
             except RequestError as error:
                 channel.send(messages.Refused(request.id, _failure(error)))
     elif isinstance(message, messages.Abort):
         for request_id in message.request_ids:
-            engine.scheduler.abort(request_id)
+            engine.abort(request_id)
     elif isinstance(message, messages.CutShort):
-        engine.scheduler.cut_short(message.request_id, message.length)
+        engine.cut_short(message.request_id, message.length)
     elif isinstance(message, messages.Call):
         try:
             value = getattr(engine, message.method)(*message.arguments)
@@ -59,22 +62,33 @@ def _serve(channel: Channel, inbox: "queue.SimpleQueue[ToEngine]") -> None:
     assert isinstance(start, messages.Start)
     built = build_engine(Checkpoint.open(start.model), start.options)
     engine = built.engine
+    # Loading holds the GIL for about a second, so it must not wait for the first grammar.
+    with contextlib.suppress(RequestError):
+        _ = engine.guides.vocabulary
     # A full collection over everything imported would stall a step for a tenth of a second.
     gc.freeze()
-    # A service manager signals every process, and the disk tier should still be written out.
-    signal.signal(signal.SIGTERM, lambda *_: inbox.put(messages.Stop()))
+    # A service manager signals every process, and requests should drain all the same.
+    signal.signal(signal.SIGTERM, lambda *_: inbox.put(messages.Stop(start.options.drain_seconds)))
     channel.send(messages.Ready(built.info))
-    while True:
-        while not (inbox.empty() and engine.busy):
+    _step_until_stopped(engine, channel, inbox)
+    # Ends the open requests now: writing out the disk tier may take a while.
+    channel.send(_failure(EngineDeadError("The engine was stopped.")))
+    engine.close()
+
+
+def _step_until_stopped(
+    engine: Engine, channel: Channel, inbox: "queue.SimpleQueue[ToEngine]"
+) -> None:
+    deadline = math.inf
+    while deadline == math.inf or (engine.busy and time.monotonic() < deadline):
+        if not (inbox.empty() and engine.busy):
             message = inbox.get()
             if isinstance(message, messages.Stop):
-                # Ends the open requests now: writing out the disk tier may take a while.
-                channel.send(_failure(EngineDeadError("The engine was stopped.")))
-                engine.close()
-                return
+                deadline = min(deadline, time.monotonic() + message.drain_seconds)
             _handle(engine, channel, message)
-        progress = engine.step()
-        if progress is not None and len(progress.request_ids):
+        elif (progress := engine.step()) and (
+            len(progress.request_ids) or progress.scores or progress.failed
+        ):
             channel.send(messages.Stepped(progress))
 
 

@@ -1,7 +1,7 @@
 """The messages around one step: the plan, the executor's result, and what requests gained."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,21 @@ class Admission:
     sampling: Sampling
     tokens: Ints
     prompt_length: int
+
+
+class Scoring(NamedTuple):
+    """Asks how likely `tokens` are, each after the next of a sequence's tokens in the plan."""
+
+    sequence: int
+    tokens: Ints
+    alternatives: int
+
+
+class Masks(NamedTuple):
+    """Some of a plan's sampled sequences may take only the tokens whose bits are set."""
+
+    sampled: Ints
+    allowed: NDArray[np.int32]
 
 
 @dataclass(frozen=True)
@@ -55,6 +70,7 @@ class Plan:
     """More states to write, shaped (3, count) and sorted: sequence, position, slot."""
     sampled: Ints
     """The sequences that reach their last token, and so yield a new one."""
+    scorings: list[Scoring] = field(default_factory=list)
 
     @classmethod
     def empty(cls) -> "Plan":
@@ -65,13 +81,13 @@ class Plan:
 
 @dataclass(frozen=True)
 class Logprobs:
-    """One row per sampled token, from the model's own distribution."""
+    """One row per token, from the model's own distribution."""
 
     chosen: Floats
     top_ids: Ints
     top: Floats
 
-    def select(self, rows: NDArray[np.bool_]) -> "Logprobs":
+    def select(self, rows: NDArray[np.bool_] | slice) -> "Logprobs":
         return Logprobs(self.chosen[rows], self.top_ids[rows], self.top[rows])
 
 
@@ -81,6 +97,8 @@ class StepResult:
 
     tokens: Ints
     logprobs: Logprobs | None = None
+    scores: list[Logprobs] = field(default_factory=list)
+    """One for each of the plan's `scorings`."""
 
 
 @dataclass(frozen=True)
@@ -93,3 +111,7 @@ class Progress:
     reuse: dict[int, Reuse] = field(default_factory=dict)
     """For the requests whose first token this is."""
     finished: dict[int, FinishReason] = field(default_factory=dict)
+    scores: dict[int, tuple[int, Logprobs]] = field(default_factory=dict)
+    """Of prompt tokens from a position on. After a preemption, positions come again."""
+    failed: dict[int, str] = field(default_factory=dict)
+    """Requests that cannot go on, and why."""

@@ -37,3 +37,7 @@ class Request:
     salt: str = ""
     hints: tuple[int, ...] = ()
     """Boundaries in the prompt at which later prompts may diverge."""
+    grammar: str | None = None
+    """What the reply must match, in llguidance's form."""
+    prompt_logprobs: int | None = None
+    """Score the prompt too, with this many alternatives. That takes computing all of it."""

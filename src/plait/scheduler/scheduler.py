@@ -14,7 +14,7 @@ from plait.cache.spec import Ints
 from plait.cache.tiers import too_small
 from plait.scheduler import forks
 from plait.scheduler.capacity import Capacity
-from plait.scheduler.plan import Admission, FinishReason, Plan, Progress, StepResult
+from plait.scheduler.plan import Admission, FinishReason, Plan, Progress, Scoring, StepResult
 from plait.scheduler.request import Request
 from plait.scheduler.sequence import Rows, Running, Sequence
 
@@ -103,7 +103,7 @@ class Scheduler:
         kept = self._rows.tokens[running.row, : length - 1].copy()
         overran = self.cache.spec.state_bytes and self._rows.computed[running.row] >= length
         sequence = self._vacate(running)
-        if overran and self.cache.reuse and not self._running and not self._waiting:
+        if overran and running.lease.visit and not self._running and not self._waiting:
             # A state cannot be rewound, but an idle engine can afford to compute it again.
             self.cache.pause(running.lease, NO_IDS)
             silent = replace(sequence.request, id=_CATCH_UP_ID - request_id)
@@ -176,7 +176,11 @@ class Scheduler:
             self.cache.release(running.lease, table.tokens[row, : table.known[row] - 1])
             self._vacate(running)
         logprobs = result.logprobs and result.logprobs.select(live)
-        return Progress(request_ids, tokens, logprobs, reuse, finished)
+        scores = {
+            int(plan.request_ids[index]): (int(plan.starts[index]) + 1, found)
+            for (index, _, _), found in zip(plan.scorings, result.scores, strict=True)
+        }
+        return Progress(request_ids, tokens, logprobs, reuse, finished, scores)
 
     def _make_room_for_decodes(self) -> Ints | None:
         """The rows that decode this step, or None if what is in flight must land first."""
@@ -238,7 +242,9 @@ class Scheduler:
             if self._awaits_leader(sequence):
                 continue
             request, tokens = sequence.request, sequence.tokens
-            lease = sequence.lease or self.cache.open(tokens, request.salt, request.hints)
+            lease = sequence.lease or self.cache.open(
+                tokens, request.salt, request.hints, reuse=request.prompt_logprobs is None
+            )
             sequence.lease = lease
             # And a state for each prompt's snapshot: a short wait beats computing it twice.
             num_snapshots = (len(admissions) + 1) * self.cache.reuse
@@ -306,9 +312,12 @@ class Scheduler:
         rows = np.concatenate([decodes, np.array([p.running.row for p in prefills], np.int32)])
         starts, counts = table.computed[rows], np.ones(len(rows), np.int32)
         targets = table.states[rows]
-        sources, tokens, written = targets.copy(), [NO_IDS], []
+        sources, tokens, written, scorings = targets.copy(), [NO_IDS], [], []
         for index, (running, start, end) in enumerate(prefills, num_decodes):
-            lease = running.lease
+            lease, request = running.lease, running.sequence.request
+            if request.prompt_logprobs is not None and start + 1 < len(request.prompt):
+                following = request.prompt[start + 1 : end + 1]
+                scorings.append(Scoring(index, following, request.prompt_logprobs))
             counts[index] = end - start
             tokens.append(running.sequence.tokens[start:end])
             table.decoding[running.row] = end == len(running.sequence.tokens)
@@ -334,6 +343,7 @@ class Scheduler:
             targets=self.cache.state_slots(targets),
             snapshots=snapshots,
             sampled=np.flatnonzero(table.decoding[rows]).astype(np.int32),
+            scorings=scorings,
         )
 
     def _table_updates(self) -> Ints:

@@ -1,27 +1,34 @@
 """The routes."""
 
-import asyncio
 import time
 
-from fastapi import FastAPI, HTTPException
-from starlette.responses import Response
+from fastapi import FastAPI, HTTPException, Request
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.responses import JSONResponse, Response
 
 from plait import __version__
+from plait.errors import EngineDeadError
 from plait.frontend.async_llm import AsyncLLM
-from plait.frontend.generation import Generation
 from plait.server.auth import RequireKey
-from plait.server.delivery import Delivery
+from plait.server.bodies import LimitedRoute
+from plait.server.delivery import Delivery, Service
 from plait.server.errors import install_error_handlers
-from plait.server.protocol import ChatBody, CompletionBody, ResizeBody
+from plait.server.intake import Intake, lane_for
+from plait.server.metrics import Metrics
+from plait.server.protocol import ChatBody, CompletionBody, DetokenizeBody, ResizeBody, TokenizeBody
+from plait.server.request_log import RequestLog
 from plait.server.responses import ChatResponder, CompletionResponder, Json
 
 
 def make_app(llm: AsyncLLM, model_name: str) -> FastAPI:
     # The interactive docs pages would load scripts from other hosts.
     app = FastAPI(title="plait", version=__version__, docs_url=None, redoc_url=None)
+    app.router.route_class = LimitedRoute
     install_error_handlers(app)
+    service = Service(llm, Intake(llm), Metrics())
     if llm.options.api_key:
         app.add_middleware(RequireKey, key=llm.options.api_key)
+    app.add_middleware(RequestLog, metrics=service.metrics)
     maker, started = llm.maker, int(time.time())
 
     def check_model(name: str | None) -> None:
@@ -34,29 +41,34 @@ def make_app(llm: AsyncLLM, model_name: str) -> FastAPI:
         return card | {"max_model_len": maker.info.capacity.max_cached_len}
 
     @app.post("/v1/completions")
-    async def completions(body: CompletionBody) -> Response:
-        def prepare() -> list[Generation]:
-            params = body.params()
-            return [maker.make(prompt, params, body.cache_salt) for prompt in body.prompts()]
-
+    async def completions(body: CompletionBody, request: Request) -> Response:
         check_model(body.model)
         responder = CompletionResponder(body, model_name, maker.tokenizer)
-        return Delivery(llm, await asyncio.to_thread(prepare), body, responder)
+        return Delivery(service, body, len(await request.body()), responder)
 
     @app.post("/v1/chat/completions")
-    async def chat_completions(body: ChatBody) -> Response:
-        def prepare() -> list[Generation]:
-            params = body.params()
-            prompt = maker.chat_prompt(
-                [message.model_dump(exclude_none=True) for message in body.messages],
-                chat_template_kwargs=body.chat_template_kwargs,
-                add_generation_prompt=body.add_generation_prompt,
-            )
-            return [maker.make(prompt, params, body.cache_salt)]
-
+    async def chat_completions(body: ChatBody, request: Request) -> Response:
         check_model(body.model)
         responder = ChatResponder(body, model_name, maker.tokenizer)
-        return Delivery(llm, await asyncio.to_thread(prepare), body, responder)
+        return Delivery(service, body, len(await request.body()), responder)
+
+    @app.post("/tokenize")
+    async def tokenize(body: TokenizeBody, request: Request) -> Response:
+        def answer() -> Response:
+            tokens, longest = body.tokens(maker), maker.info.capacity.max_cached_len
+            return JSONResponse({"count": len(tokens), "max_model_len": longest, "tokens": tokens})
+
+        check_model(body.model)
+        return await service.intake.prepare(answer, 1, lane_for(len(await request.body())))
+
+    @app.post("/detokenize")
+    async def detokenize(body: DetokenizeBody, request: Request) -> Json:
+        def text() -> str:
+            return maker.tokenizer.decode(maker.token_array(body.tokens, "tokens").tolist())
+
+        check_model(body.model)
+        lane = lane_for(len(await request.body()))
+        return {"prompt": await service.intake.prepare(text, 1, lane)}
 
     @app.get("/v1/models")
     async def models() -> Json:
@@ -71,6 +83,14 @@ def make_app(llm: AsyncLLM, model_name: str) -> FastAPI:
     async def health() -> Json:
         llm.check_health()
         return {"status": "ok"}
+
+    @app.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        try:
+            stats = await llm.cache_stats()
+        except EngineDeadError:
+            stats = None
+        return Response(service.metrics.render(stats), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.get("/v1/cache")
     async def cache() -> Json:

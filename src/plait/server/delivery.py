@@ -2,20 +2,41 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 import msgspec
+from fastapi import HTTPException
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from plait.errors import PlaitError
 from plait.frontend.async_llm import AsyncLLM
-from plait.frontend.generation import Generation
-from plait.server.errors import error_body, error_response, status_of
+from plait.frontend.generation import Generation, Open
+from plait.frontend.outputs import RequestOutput
+from plait.server.errors import error_body, response_for, status_of
+from plait.server.intake import Intake, lane_for
+from plait.server.metrics import Metrics
 from plait.server.protocol import GenerationBody
+from plait.server.request_log import CLIENT_LEFT, Record
 from plait.server.responses import Json, Responder
 
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+Outputs = AsyncIterator[tuple[int, RequestOutput]]
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    # Or nginx would hold the events back.
+    (b"x-accel-buffering", b"no"),
+]
+
+
+@dataclass(frozen=True)
+class Service:
+    llm: AsyncLLM
+    intake: Intake
+    metrics: Metrics
 
 
 def _event(content: Json) -> bytes:
@@ -26,51 +47,100 @@ class Delivery(Response):
     """The generation starts only when this response is sent, so no exit path can leak it."""
 
     def __init__(
-        self,
-        llm: AsyncLLM,
-        generations: Sequence[Generation],
-        body: GenerationBody,
-        responder: Responder,
+        self, service: Service, body: GenerationBody, body_bytes: int, responder: Responder
     ) -> None:
         super().__init__()
-        self._outputs = llm.run(generations, streamed=bool(body.stream))
-        self._body, self._responder = body, responder
+        self._service, self._body, self._responder = service, body, responder
+        self._lane = lane_for(body_bytes, body.may_need_grammar)
+        self._generations: list[Generation] = []
+        self._last_token_at: dict[int, float] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._record: Record = scope["record"]
+        self._record.id = self._responder.id
+
         async def deliver() -> None:
-            async with contextlib.aclosing(self._outputs):
-                if self._body.stream:
-                    await self._stream(send)
-                else:
-                    await (await self._whole())(scope, receive, send)
+            try:
+                await self._deliver(scope, receive, send)
+            except (PlaitError, HTTPException) as error:
+                await response_for(error)(scope, receive, send)
             watcher.cancel()
 
         async def watch() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
+            self._record.status = CLIENT_LEFT
             delivery.cancel()
 
         async with asyncio.TaskGroup() as tasks:
             delivery, watcher = tasks.create_task(deliver()), tasks.create_task(watch())
+        self._sum_up()
 
-    async def _whole(self) -> Response:
-        try:
-            outputs = {index: output async for index, output in self._outputs}
-        except PlaitError as error:
-            return error_response(status_of(error), str(error), getattr(error, "param", None))
-        whole = self._responder.whole([outputs[index] for index in sorted(outputs)])
-        return Response(msgspec.json.encode(whole), media_type="application/json")
+    @property
+    def _scores(self) -> bool:
+        return self._generations[0].scores is not None
 
-    async def _stream(self, send: Send) -> None:
+    async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body, llm = self._body, self._service.llm
+        self._generations = await self._service.intake.prepare(
+            lambda: body.generations(llm.maker), body.num_replies, self._lane
+        )
+        # Only the first reply scores the prompt, and another's first token could overtake that.
+        streamed = bool(body.stream) and not self._scores
+        outputs = llm.run(self._generations, streamed=streamed, on_token=self._time_token)
+        async with contextlib.aclosing(outputs):
+            if body.stream:
+                await self._stream(outputs, send)
+            else:
+                await (await self._whole(outputs))(scope, receive, send)
+
+    async def _whole(self, outputs: Outputs) -> Response:
+        found = {index: output async for index, output in outputs}
+
+        def encoded() -> bytes:
+            return msgspec.json.encode(self._responder.whole([found[at] for at in sorted(found)]))
+
+        if self._body.wants_logprobs:
+            content = await self._service.intake.run(encoded, "large" if self._scores else "light")
+        else:
+            content = encoded()
+        return Response(content, media_type="application/json")
+
+    async def _stream(self, outputs: Outputs, send: Send) -> None:
+        def events() -> bytes:
+            return b"".join(map(_event, self._responder.chunks(index, output)))
+
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         latest, ending = {}, b""
         try:
-            async for index, output in self._outputs:
-                latest[index] = output
-                events = b"".join(map(_event, self._responder.chunks(index, output)))
-                await send({"type": "http.response.body", "body": events, "more_body": True})
+            async for index, output in outputs:
+                latest[index], run = output, self._service.intake.run
+                content = await run(events, "large") if self._scores else events()
+                await send({"type": "http.response.body", "body": content, "more_body": True})
             if self._body.stream_options and self._body.stream_options.include_usage:
                 ending = _event(self._responder.usage_chunk(latest.values()))
         except PlaitError as error:
+            self._record.status = status_of(error)
             ending = _event(error_body(status_of(error), str(error)))
         await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+
+    def _time_token(self, one: Open) -> None:
+        now, metrics = time.monotonic(), self._service.metrics
+        if not self._last_token_at:
+            metrics.first_token.observe(now - self._record.arrived)
+            self._record.figures["first_token_ms"] = round((now - self._record.arrived) * 1e3)
+        elif before := self._last_token_at.get(one.request_id):
+            metrics.inter_token.observe(now - before)
+        self._last_token_at[one.request_id] = now
+
+    def _sum_up(self) -> None:
+        if not self._generations:
+            return
+        self._service.metrics.duration.observe(time.monotonic() - self._record.arrived)
+        replies = [reply.output for one in self._generations for reply in one.replies]
+        self._record.figures = {
+            "finish": ",".join(sorted({reply.finish_reason or "none" for reply in replies})),
+            "prompt": sum(len(one.prompt_token_ids) for one in self._generations),
+            "cached": sum(one.replies[0].output.num_cached_tokens for one in self._generations),
+            "generated": sum(len(reply.token_ids) for reply in replies),
+        } | self._record.figures

@@ -12,12 +12,21 @@ from starlette.responses import Response
 from plait.errors import ConfigError, EngineDeadError, PlaitError, RequestError
 
 _BRANCH = re.compile(r"(str|int|bool|float|constrained-int)$|(list|dict)\[")
-_TYPES = {401: "authentication_error", 404: "not_found_error"}
+# A message may quote a value, and a value may be megabytes long.
+_MAX_MESSAGE_CHARACTERS = 2000
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
 def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
     kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
-    return {"error": {"message": message, "type": kind, "param": param, "code": None}}
+    return {
+        "error": {
+            "message": message[:_MAX_MESSAGE_CHARACTERS],
+            "type": kind,
+            "param": param,
+            "code": None,
+        }
+    }
 
 
 def error_response(status: int, message: str, param: str | None = None) -> Response:
@@ -32,16 +41,19 @@ def status_of(error: PlaitError) -> int:
     return 503 if isinstance(error, EngineDeadError) else 500
 
 
+def response_for(error: PlaitError | HTTPException) -> Response:
+    if isinstance(error, PlaitError):
+        return error_response(status_of(error), str(error), getattr(error, "param", None))
+    response = error_response(error.status_code, error.detail)
+    response.headers.update(error.headers or {})
+    return response
+
+
 def install_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(PlaitError)
-    async def own(_: Request, error: PlaitError) -> Response:
-        return error_response(status_of(error), str(error), getattr(error, "param", None))
-
     @app.exception_handler(HTTPException)
-    async def http(_: Request, error: HTTPException) -> Response:
-        response = error_response(error.status_code, error.detail)
-        response.headers.update(error.headers or {})
-        return response
+    async def refused(_: Request, error: PlaitError | HTTPException) -> Response:
+        return response_for(error)
 
     @app.exception_handler(RequestValidationError)
     async def malformed(_: Request, error: RequestValidationError) -> Response:
@@ -50,8 +62,6 @@ def install_error_handlers(app: FastAPI) -> None:
         first = max(
             (e for e in error.errors() if e["loc"][:2] == field), key=lambda e: len(e["loc"])
         )
-        if first["type"] == "json_invalid":
-            return error_response(400, f"The body is not valid JSON: {first['ctx']['error']}.")
         path = [str(part) for part in first["loc"][1:] if not _BRANCH.match(str(part))]
         if not path:
             return error_response(400, "The body must be a JSON object, sent as application/json.")

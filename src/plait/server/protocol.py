@@ -1,29 +1,53 @@
 """Request bodies."""
 
 from dataclasses import fields
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr
 
 from plait.errors import RequestError
-from plait.frontend.params import SamplingParams
-from plait.frontend.requests import Prompt
+from plait.frontend.chat.messages import MAX_MESSAGES
+from plait.frontend.chat.template import Chat
+from plait.frontend.chat.tools import ToolChoice
+from plait.frontend.generation import Generation
+from plait.frontend.params import MAX_N, SamplingParams
+from plait.frontend.requests import Prompt, RequestMaker
+from plait.scheduler.request import MAX_LOGIT_BIASES
 
 MAX_CHOICES = 2048
 _DEFAULT_COMPLETION_TOKENS = 16
 
 TopCount = Annotated[int, Field(ge=0, le=20)]
+T = TypeVar("T")
+# Or a long list of the wrong kind would cost an error object for each item.
+Items = Annotated[list[T], Field(fail_fast=True)]
 
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
+class NamedSchema(BaseModel):
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def wanted(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise RequestError("response_format needs json_schema.schema.", "response_format")
+        return self.json_schema.schema_
+
+
 class GenerationBody(BaseModel):
     """Unknown fields pass, as clients send many; those that would change the result do not."""
 
     model_config = ConfigDict(extra="allow")
-    # Each field, and the values that ask for nothing.
+    # Each field, and the values that ask for nothing. A body that declares one supports it.
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
         "best_of": (1,),
         "echo": (False,),
@@ -31,7 +55,15 @@ class GenerationBody(BaseModel):
         "tools": ([],),
         "tool_choice": ("none", "auto"),
         "functions": ([],),
-        "response_format": ({"type": "text"},),
+        "function_call": ("none",),
+        "audio": (),
+        "modalities": (["text"],),
+        "web_search_options": (),
+        "verbosity": ("medium",),
+        "length_penalty": (1,),
+        "logits_processors": ([],),
+        "prompt_embeds": (),
+        "documents": ([],),
         "min_tokens": (0,),
         "prompt_logprobs": (),
         "use_beam_search": (False,),
@@ -60,35 +92,55 @@ class GenerationBody(BaseModel):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
+    logit_bias: Annotated[dict[str, Any], Field(max_length=MAX_LOGIT_BIASES)] | None = None
     seed: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: str | Items[str] | None = None
+    stop_token_ids: Items[int] | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
     cache_salt: str | None = None
     return_token_ids: bool | None = None
+    response_format: ResponseFormat | None = None
+
+    @property
+    def num_replies(self) -> int:
+        return min(max(self.n or 1, 1), MAX_N)
+
+    @property
+    def may_need_grammar(self) -> bool:
+        return self.response_format is not None
+
+    @property
+    def wants_logprobs(self) -> bool:
+        raise NotImplementedError
+
+    def generations(self, maker: RequestMaker) -> list[Generation]:
+        raise NotImplementedError
 
     def _params(self, **own: Any) -> SamplingParams:
         for name, harmless in self.unsupported.items():
             if (self.model_extra or {}).get(name) not in (None, *harmless):
                 raise RequestError(f"{name} is not supported.", name)
-        given = {field.name: getattr(self, field.name, None) for field in fields(SamplingParams)}
-        return SamplingParams(**{k: v for k, v in given.items() if v is not None} | own)
+        declared = (
+            one.name for one in fields(SamplingParams) if one.name in type(self).model_fields
+        )
+        given = {name: value for name in declared if (value := getattr(self, name)) is not None}
+        try:
+            given["logit_bias"] = {int(key): bias for key, bias in (self.logit_bias or {}).items()}
+        except ValueError:
+            raise RequestError("The keys of logit_bias must be token ids.", "logit_bias") from None
+        schema = self.response_format.wanted() if self.response_format else None
+        return SamplingParams(**given | own, json_schema=schema)
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
     max_tokens: int | None = _DEFAULT_COMPLETION_TOKENS
     logprobs: StrictBool | TopCount | None = None
+    echo: bool | None = None
 
-    def params(self) -> SamplingParams:
-        logprobs = (
-            {False: None, True: 0}[self.logprobs] if type(self.logprobs) is bool else self.logprobs
-        )
-        return self._params(max_tokens=self.max_tokens, logprobs=logprobs)
-
+    @property
     def prompts(self) -> list[Prompt]:
         prompt: Any = self.prompt
         if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int):
@@ -97,30 +149,107 @@ class CompletionBody(GenerationBody):
             raise RequestError(f"Prompts times n may come to at most {MAX_CHOICES}.", "prompt")
         return prompt
 
+    @property
+    def num_replies(self) -> int:
+        return len(self.prompts) * super().num_replies
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs is not None and self.logprobs is not False
+
+    def generations(self, maker: RequestMaker) -> list[Generation]:
+        count = 0 if self.logprobs is True else self.logprobs or 0
+        scores = self.echo and (self.wants_logprobs or self.max_tokens == 0)
+        params = self._params(
+            max_tokens=self.max_tokens,
+            logprobs=count if self.wants_logprobs else None,
+            prompt_logprobs=count if scores else None,
+        )
+        return [maker.make(prompt, params, self.cache_salt) for prompt in self.prompts]
+
 
 class ChatMessage(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[str, Any]] | None = None
+    content: str | Items[dict[str, Any]] | None = None
 
 
-class ChatBody(GenerationBody):
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+Messages = Annotated[Items[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
+
+
+class ChatFields(BaseModel):
+    """What decides a chat's prompt, besides its messages."""
+
+    tools: Items[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
+
+    def chat(self, messages: list[ChatMessage], choice: ToolChoice, parallel: bool) -> Chat:
+        variables: dict[str, Any] = {}
+        if effort := self.reasoning_effort:
+            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return Chat(
+            [dict(message) for message in messages],
+            self.tools,
+            choice,
+            parallel,
+            variables | (self.chat_template_kwargs or {}),
+            self.add_generation_prompt,
+        )
+
+
+class ChatBody(GenerationBody, ChatFields):
+    messages: Messages
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    add_generation_prompt: bool = True
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
 
-    def params(self) -> SamplingParams:
+    @property
+    def may_need_grammar(self) -> bool:
+        functions = (tool.get("function") for tool in self.tools or ())
+        strict = any(isinstance(one, dict) and one.get("strict") for one in functions)
+        return super().may_need_grammar or strict or self.tool_choice not in (None, "auto", "none")
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return bool(self.logprobs)
+
+    def generations(self, maker: RequestMaker) -> list[Generation]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        limit = (
-            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        params = self._params(
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )
-        logprobs = (self.top_logprobs or 0) if self.logprobs else None
-        return self._params(max_tokens=limit, logprobs=logprobs)
+        chat = self.chat(self.messages, self.tool_choice, self.parallel_tool_calls is not False)
+        return [maker.make(chat, params, self.cache_salt)]
+
+
+class TokenizeBody(ChatFields):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool = True
+    """For `prompt`. A chat template writes its own."""
+
+    def tokens(self, maker: RequestMaker) -> list[int]:
+        if self.messages is not None and self.prompt is None:
+            text = maker.template.render(self.chat(self.messages, "none", True)).text
+            return maker.tokenizer.encode(text, add_special_tokens=False)
+        if self.prompt is not None and self.messages is None:
+            return maker.tokenizer.encode(self.prompt, add_special_tokens=self.add_special_tokens)
+        raise RequestError("Give either prompt or messages.", "prompt")
+
+
+class DetokenizeBody(BaseModel):
+    model: str | None = None
+    tokens: Items[StrictInt]
 
 
 class ResizeBody(BaseModel):

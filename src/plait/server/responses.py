@@ -2,16 +2,17 @@
 
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from plait.cache import Reuse
 from plait.frontend.outputs import CompletionOutput, Logprob, RequestOutput
 from plait.frontend.tokenizer import Tokenizer
-from plait.server.protocol import GenerationBody
+from plait.server.protocol import CompletionBody, GenerationBody
 
 Json = dict[str, Any]
+Positions = Sequence[dict[int, Logprob]]
 
 # JSON has no infinity. OpenAI uses this figure for a token that cannot occur.
 _LEAST_LOGPROB = -9999.0
@@ -40,8 +41,10 @@ class Responder:
 
     def __init__(self, body: GenerationBody, model: str, tokenizer: Tokenizer) -> None:
         self._body, self._tokenizer = body, tokenizer
+        self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self._begun: set[int] = set()
         self._head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": self.id,
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": model,
@@ -59,16 +62,15 @@ class Responder:
 
     def _choices(self, prompt_index: int, output: RequestOutput) -> Iterator[Json]:
         for reply in output.outputs:
-            new = len(reply.token_ids_diff)
-            if not new:
+            index = prompt_index * len(output.outputs) + reply.index
+            new, first = len(reply.token_ids_diff), index not in self._begun
+            if not (new or (first and reply.finish_reason)):
                 continue
-            index, first = (
-                prompt_index * len(output.outputs) + reply.index,
-                new == len(reply.token_ids),
-            )
-            choice = {"index": index, **self._content(reply, first), "logprobs": None}
+            self._begun.add(index)
+            choice = {"index": index, **self._content(output, reply, first), "logprobs": None}
             if reply.logprobs is not None:
-                choice["logprobs"] = self._logprobs(index, reply.logprobs[-new:])
+                positions = reply.logprobs[len(reply.logprobs) - new :]
+                choice["logprobs"] = self._logprobs(index, output if first else None, positions)
             choice["finish_reason"] = reply.finish_reason
             if reply.stop_reason is not None:
                 choice["stop_reason"] = reply.stop_reason
@@ -86,46 +88,69 @@ class Responder:
             name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
         return {"token": name, "logprob": max(_LEAST_LOGPROB, found.logprob), "bytes": list(raw)}
 
-    def _content(self, reply: CompletionOutput, first: bool) -> Json:
+    def _content(self, output: RequestOutput, reply: CompletionOutput, first: bool) -> Json:
         raise NotImplementedError
 
-    def _logprobs(self, index: int, positions: list[dict[int, Logprob]]) -> Json:
+    def _logprobs(self, index: int, begun: RequestOutput | None, positions: Positions) -> Json:
+        """`begun` is given with a reply's first tokens."""
         raise NotImplementedError
 
 
 class CompletionResponder(Responder):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, body: GenerationBody, model: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, body: CompletionBody, model: str, tokenizer: Tokenizer) -> None:
         super().__init__(body, model, tokenizer)
+        self._echo = body.echo
         self._offsets: dict[int, int] = {}
 
-    def _content(self, reply: CompletionOutput, first: bool) -> Json:
-        return {"text": reply.text_diff}
+    def _content(self, output: RequestOutput, reply: CompletionOutput, first: bool) -> Json:
+        if not (self._echo and first):
+            return {"text": reply.text_diff}
+        prompt = output.prompt or self._tokenizer.decode(output.prompt_token_ids)
+        return {"text": prompt + reply.text_diff}
 
-    def _logprobs(self, index: int, positions: list[dict[int, Logprob]]) -> Json:
+    def _logprobs(self, index: int, begun: RequestOutput | None, positions: Positions) -> Json:
+        if begun and begun.prompt_logprobs:
+            unscored = {begun.prompt_token_ids[0]: Logprob(0.0, None, "")}
+            positions = [*(found or unscored for found in begun.prompt_logprobs), *positions]
         entries = [[self._token(*pair) for pair in found.items()] for found in positions]
         offsets = []
         for chosen, *_ in entries:
             offsets.append(self._offsets.get(index, 0))
             # Counts the bytes that begin a character.
             self._offsets[index] = offsets[-1] + sum(b & 0xC0 != 0x80 for b in chosen["bytes"])
-        return {
+        logprobs: Json = {
             "tokens": [own[0]["token"] for own in entries],
             "token_logprobs": [own[0]["logprob"] for own in entries],
             "top_logprobs": [{one["token"]: one["logprob"] for one in own} for own in entries],
             "text_offset": offsets,
         }
+        if begun and begun.prompt_logprobs:
+            logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+        return logprobs
 
 
 class ChatResponder(Responder):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _content(self, reply: CompletionOutput, first: bool) -> Json:
-        message = ({"role": "assistant"} if first else {}) | {"content": reply.text_diff}
+    def _content(self, output: RequestOutput, reply: CompletionOutput, first: bool) -> Json:
+        message: Json = {"role": "assistant", "content": ""} if first else {}
+        if reply.content_diff:
+            message["content"] = reply.content_diff
+        if reply.reasoning_content_diff:
+            message["reasoning_content"] = reply.reasoning_content_diff
+        if calls := reply.tool_calls_diff:
+            message["tool_calls"] = [
+                ({"index": index} if self._body.stream else {})
+                | {"id": call.id, "type": "function"}
+                | {"function": {"name": call.name, "arguments": call.arguments}}
+                for index, call in enumerate(calls, len(reply.tool_calls) - len(calls))
+            ]
+            message["content"] = reply.content_diff or None
         return {"delta" if self._body.stream else "message": message}
 
-    def _logprobs(self, index: int, positions: list[dict[int, Logprob]]) -> Json:
+    def _logprobs(self, index: int, begun: RequestOutput | None, positions: Positions) -> Json:
         content = []
         for found in positions:
             ranked = sorted((one.rank, token_id) for token_id, one in found.items() if one.rank)

@@ -4,7 +4,9 @@ import asyncio
 import gc
 import ipaddress
 import logging
+import signal
 import socket
+from types import FrameType
 
 import msgspec
 import uvicorn
@@ -13,10 +15,12 @@ from plait.config.options import Options
 from plait.errors import ConfigError
 from plait.frontend.async_llm import AsyncLLM
 from plait.server.app import make_app
+from plait.server.request_log import UnblockedStderr
 
 logger = logging.getLogger("plait")
 
-_DRAIN_SECONDS = 5
+# Someone at a terminal is waiting.
+_INTERRUPT_DRAIN_SECONDS = 2
 # Longer than clients keep an idle connection, so that none is closed as a request is sent on it.
 _KEEP_ALIVE_SECONDS = 75
 
@@ -24,11 +28,17 @@ _KEEP_ALIVE_SECONDS = 75
 class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, llm: AsyncLLM) -> None:
         super().__init__(config)
-        self._llm = llm
+        self._llm, self._drain_seconds = llm, llm.options.drain_seconds
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if sig == signal.SIGINT:
+            self._drain_seconds = min(self._drain_seconds, _INTERRUPT_DRAIN_SECONDS)
+        super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Stopping the engine ends the remaining requests with a proper error.
-        deadline = asyncio.get_running_loop().call_later(_DRAIN_SECONDS, self._llm.stop)
+        deadline = asyncio.get_running_loop().call_later(self._drain_seconds, self._llm.stop)
+        self.config.timeout_graceful_shutdown = int(self._drain_seconds) + 3
         await super().shutdown(sockets)
         deadline.cancel()
 
@@ -64,8 +74,11 @@ def serve(model: str, options: Options) -> None:
             make_app(llm, name),
             log_level="warning",
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_DRAIN_SECONDS + 2,
+            ws="none",
         )
+        requests = logging.getLogger("plait.requests")
+        requests.addHandler(UnblockedStderr())
+        requests.propagate = False
         gc.freeze()
         host = f"[{address}]" if ":" in address else address
         logger.info("Serving %s at http://%s:%d", name, host, port)

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 from plait.cache.ops import Op, TierName, Transfer, Transferred
-from plait.engine.engine import PendingResult
+from plait.engine.engine import PendingMasks, PendingResult
 from plait.scheduler.plan import Plan, StepResult
 
 
@@ -15,7 +15,7 @@ class NullExecutor:
     def __init__(self) -> None:
         self._ended: list[Transferred] = []
 
-    def submit(self, plan: Plan) -> PendingResult:
+    def submit(self, plan: Plan, masks: PendingMasks | None = None) -> PendingResult:
         self.apply(plan.ops)
         result = StepResult(np.zeros(len(plan.sampled), np.int32))
         return lambda: result

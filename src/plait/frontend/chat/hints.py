@@ -20,8 +20,8 @@ def resume_offsets(render: Render, messages: Sequence[Message], prompt: str) -> 
     differs at an assistant header: the last one, or the first of a run of tool calls. One that
     keeps its history differs only where the prompt ends.
     """
-    offsets = _content_starts(_attempt(render, [_marked(one) for one in messages]), prompt)
-    later = _attempt(render, [*messages, *_NEXT_TURN])
+    offsets = _content_starts(attempt(render, [_marked(one) for one in messages]), prompt)
+    later = attempt(render, [*messages, *_NEXT_TURN])
     shared = len(os.path.commonprefix([prompt, later]))  # noqa: RUF071 (these are not paths)
     if 0 < shared < len(prompt):
         return [offset for offset in offsets if offset < shared] + [shared]
@@ -47,7 +47,7 @@ def _content_starts(marked: str, prompt: str) -> list[int]:
     return offsets
 
 
-def _attempt(render: Render, messages: Sequence[Message]) -> str:
+def attempt(render: Render, messages: Sequence[Message]) -> str:
     """A template may refuse a probe, such as a reply after a reply. Hints are optional."""
     try:
         return render(messages)

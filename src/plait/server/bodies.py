@@ -1,0 +1,66 @@
+"""Reads request bodies within limits, so that no request can hold up the others."""
+
+import json
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from fastapi import HTTPException, Request
+from fastapi.routing import APIRoute
+from starlette.responses import Response
+
+from plait.frontend.chat.schemas import nests_deeper
+
+MAX_BODY_BYTES = 16 << 20
+MAX_JSON_DEPTH = 128
+# Parsing and validating take time for each value, with the event loop held.
+MAX_JSON_VALUES = 1 << 21
+MAX_JSON_CONTAINERS = 1 << 19
+
+
+class _LimitedRequest(Request):
+    async def body(self) -> bytes:
+        if not hasattr(self, "_body"):
+            # The HTTP parser has already refused a length that is no number.
+            _check_size(int(self.headers.get("content-length", 0)))
+            parts, size = [], 0
+            async for part in self.stream():
+                _check_size(size := size + len(part))
+                parts.append(part)
+            self._body = b"".join(parts)
+        return self._body
+
+    async def json(self) -> Any:
+        body = await self.body()
+        # Counting marks inside strings too errs by far less than the limits' margin.
+        containers = body.count(b"[") + body.count(b"{")
+        if body.count(b",") > MAX_JSON_VALUES or containers > MAX_JSON_CONTAINERS:
+            raise HTTPException(
+                413,
+                f"The body may have at most {MAX_JSON_VALUES} commas and {MAX_JSON_CONTAINERS} "
+                "opening brackets.",
+            )
+        too_deep = HTTPException(400, f"The body nests more than {MAX_JSON_DEPTH} deep.")
+        try:
+            value = json.loads(body)
+        except RecursionError:
+            raise too_deep from None
+        except ValueError as error:
+            raise HTTPException(400, f"The body is not valid JSON: {error}.") from None
+        if containers > MAX_JSON_DEPTH and nests_deeper(value, MAX_JSON_DEPTH):
+            raise too_deep
+        return value
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise HTTPException(413, f"The body is over the limit of {MAX_BODY_BYTES} bytes.")
+
+
+class LimitedRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def limited(request: Request) -> Response:
+            return await handle(_LimitedRequest(request.scope, request.receive))
+
+        return limited

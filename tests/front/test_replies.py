@@ -1,0 +1,252 @@
+"""Reasoning, content and calls come out the same for any split of a reply."""
+
+import json
+import shutil
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from llguidance import LLMatcher, LLTokenizer
+
+from plait import RequestError, SamplingParams
+from plait.frontend.chat.call_formats import JsonCalls, XmlCalls
+from plait.frontend.chat.grammar import reply_grammar
+from plait.frontend.chat.messages import for_template
+from plait.frontend.chat.reply_parser import TAGS, Expected
+from plait.frontend.chat.template import Chat, ChatTemplate
+from plait.frontend.chat.tools import read_tool_use
+from plait.frontend.reply import Reply
+from plait.frontend.tokenizer import Tokenizer
+from support.places import POCKET, outside_file
+
+TOKENIZER = Tokenizer(POCKET)
+XML, JSON = XmlCalls(), JsonCalls()
+PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "text": {"type": "string"},
+        "count": {"type": "integer"},
+        "flag": {"type": "boolean"},
+        "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "point": {"$ref": "#/$defs/point"},
+        "mode": {"enum": ["1", "fast"]},
+        "short": {"type": "string", "maxLength": 3},
+    },
+    "required": ["count"],
+    "$defs": {"point": {"type": "array", "items": {"type": "number"}}},
+}
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": PARAMETERS}}]
+
+
+def expecting(form, reasoning="begun", choice="auto", parallel=True):
+    return Expected(reasoning, form, read_tool_use(TOOLS, choice, parallel))
+
+
+def sort(pieces, expected, finish_reason="stop", stop=None):
+    """Pieces are texts or token ids."""
+    reply, taken = Reply(0, [], SamplingParams(stop=stop), expected, TOKENIZER), []
+    for piece in [*pieces, None]:
+        if piece is None and pieces and isinstance(pieces[0], int):
+            reply.push(TOKENIZER.eos_id, finish_reason)
+        elif isinstance(piece, int):
+            reply.push(piece, None)
+        else:
+            reply.push_text(piece or "", finish_reason if piece is None else None)
+        taken.append(reply.take())
+        if taken[-1].finish_reason:
+            break
+    last = taken[-1]
+    assert "".join(one.content_diff for one in taken) == last.content
+    assert "".join(one.reasoning_content_diff for one in taken) == last.reasoning_content
+    assert sum((one.tool_calls_diff for one in taken), ()) == last.tool_calls
+    calls = [(call.name, json.loads(call.arguments)) for call in last.tool_calls]
+    return last.reasoning_content, last.content, calls, last.finish_reason, last.text
+
+
+def xml(**arguments):
+    parts = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in arguments.items())
+    return f"<tool_call>\n<function=f>\n{parts}</function>\n</tool_call>"
+
+
+def hermes(**arguments):
+    return f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': arguments})}\n</tool_call>"
+
+
+FRAGMENTS = [*TAGS, *'ab \n<{}"日🙂', "\n\n", "</", "<function=f>", "</function>", "</parameter>"]
+FRAGMENTS += ["<parameter=text>", xml(count=1), hermes(count=1), "<tool_", "<th"]
+texts = st.lists(st.sampled_from(FRAGMENTS), max_size=14).map("".join)
+expectations = st.builds(
+    expecting,
+    st.sampled_from([XML, JSON]),
+    st.sampled_from(["none", "possible", "begun"]),
+    st.sampled_from(["auto", "auto", "none"]),
+    st.booleans(),
+)
+
+
+@settings(max_examples=1500)
+@given(
+    texts,
+    expectations,
+    st.sampled_from(["stop", "length"]),
+    st.lists(st.text("ab \n<日", min_size=1, max_size=3), max_size=2),
+    st.lists(st.integers(0, 200)),
+)
+def test_any_split_gives_the_same_reply(text, expected, finish_reason, stops, cuts):
+    whole = sort([text], expected, finish_reason, stops)
+    edges = [0, *sorted(cuts), len(text) + 200]
+    pieces = [text[edges[at] : edges[at + 1]] for at in range(len(edges) - 1)]
+    # One token a character splits the wide ones into bytes.
+    spelt = [token for character in text for token in TOKENIZER.encode(character)]
+    for split in (pieces, list(text), spelt, TOKENIZER.encode(text)):
+        assert sort(split, expected, finish_reason, stops) == whole
+    assert whole[-1] == text or stops or not expected.use.parallel
+
+
+@given(
+    st.lists(st.sampled_from([*TAGS[2:], *'a \n"\\{日', "</parameter>", "null", "7"])).map("".join),
+    st.sampled_from([(XML, xml), (JSON, hermes)]),
+)
+def test_any_code_survives_as_an_argument(code, form):
+    text = f"hm\n</think>\n\nSee.\n\n{form[1](text=code, count=3)}\n{form[1](count=4)}"
+    calls = [("f", {"text": code, "count": 3}), ("f", {"count": 4})]
+    assert sort(list(text), expecting(form[0])) == ("hm", "See.", calls, "tool_calls", text)
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("text", "007", "007"),
+        ("text", '{"a": 1}', '{"a": 1}'),
+        ("text", "\n  x\n", "\n  x\n"),
+        ("text", "null", "null"),
+        ("count", "12.0", 12),
+        ("count", "many", "many"),
+        ("count", "1e999", "1e999"),
+        ("flag", "True", True),
+        ("flag", "false", False),
+        ("maybe", "None", None),
+        ("maybe", "12", "12"),
+        ("point", "[1, 2.5]", [1, 2.5]),
+        ("mode", "1", "1"),
+        ("unknown", "[1]", [1]),
+    ],
+)
+def test_xml_arguments_take_their_type_from_the_schema(key, text, value):
+    ((_, arguments),) = sort([xml(**{key: text})], expecting(XML, "none"))[2]
+    assert json.dumps(arguments) == json.dumps({key: value})
+
+
+CALL = [("f", {"count": 1})]
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        (f"hm\n{xml(count=1)}", ("hm", "", CALL)),
+        (f"a {xml(count=1)} b\n</think>\nno", (f"a {xml(count=1)} b", "no", [])),
+        ("use <tool_call> tags", ("use <tool_call> tags", "", [])),
+        ("</think>The <tool_call> tag. ", ("", "The <tool_call> tag. ", [])),
+        (f"</think>{xml(count=1).removesuffix('</tool_call>')}", ("", "", CALL)),
+        (
+            f"</think>{xml(count=1).replace('</parameter>', '')[:-25]}</function></tool_call>",
+            ("", "", CALL),
+        ),
+        (f"</think>{xml(text='a')[:45]}", ("", xml(text="a")[:45], [])),
+        (
+            "</think><tool_call><function=f>?</tool_call>",
+            ("", "<tool_call><function=f>?</tool_call>", []),
+        ),
+    ],
+)
+def test_odd_replies_lose_nothing(text, wanted):
+    assert sort([text], expecting(XML))[:3] == wanted
+
+
+def test_a_model_may_open_its_own_reasoning():
+    possible = Expected("possible")
+    assert sort(["<think>\na\n</think>\n\nb"], possible)[:2] == ("a", "b")
+    assert sort([" b <think>"], possible)[:2] == ("", " b <think>")
+
+
+@pytest.fixture(scope="module", params=["tags are tokens", "tags are text"])
+def vocabulary(request):
+    stored = json.loads(TOKENIZER.serialized())
+    if request.param == "tags are text":
+        stored["added_tokens"] = stored["added_tokens"][:3]
+    return LLTokenizer(json.dumps(stored), 1024, 2)
+
+
+def accepts(vocabulary, expected, text, schema=None):
+    matcher = LLMatcher(vocabulary, reply_grammar(vocabulary, expected, schema), log_level=0)
+    return matcher.consume_tokens([*vocabulary.tokenize_str(text, parse_special=True), 2])
+
+
+def test_grammars_hold_calls_to_their_schemas(vocabulary):
+    good = xml(text="a\n<b>", count=1, flag="true", point="[1, 2]", mode="1", short='"abc"')
+    for form, call, bad in (
+        (
+            XML,
+            good,
+            [xml(), xml(count="x"), xml(count=1, short='"abcd"'), xml(count=1, point='["a"]')],
+        ),
+        (JSON, hermes(count=1), [hermes(), hermes(count="x")]),
+    ):
+        required = expecting(form, choice="required")
+        assert accepts(vocabulary, required, f"hm\n</think>\n\n{call}\n{call}")
+        for answer in ("", "text", *bad, call.replace("f", "g", 2)):
+            assert not accepts(vocabulary, required, f"hm\n</think>\n\n{answer}")
+        for answer in ("text", f"See.\n{call}"):
+            assert accepts(vocabulary, expecting(form, "possible"), f"<think>a</think>{answer}")
+        assert not accepts(vocabulary, expecting(form, "none"), f"See.\n{bad[1]}")
+    ((_, arguments),) = sort([good], expecting(XML, "none", "required"))[2]
+    assert arguments == dict(text="a\n<b>", count=1, flag=True, point=[1, 2], mode="1", short="abc")
+
+
+def test_a_schema_allows_reasoning_first_and_nothing_else(vocabulary):
+    def allows(reasoning, text):
+        return accepts(vocabulary, Expected(reasoning), text, {"type": "integer"})
+
+    assert allows("possible", "12") and allows("possible", "<think>\nx\n</think>\n\n12")
+    assert not allows("possible", "x") and not allows("begun", "12") and not allows("none", "12 ")
+
+
+def template_of(text, tmp_path):
+    folder = shutil.copytree(POCKET, tmp_path / "model", ignore=shutil.ignore_patterns("*.safet*"))
+    (folder / "chat_template.jinja").write_text(text)
+    return ChatTemplate(Tokenizer(folder))
+
+
+def said(*roles):
+    return [{"role": role, "content": f"{role[0]}{at}"} for at, role in enumerate(roles)]
+
+
+def test_the_published_qwen_template(tmp_path):
+    template = template_of(
+        outside_file("configs/Qwen3.5-4B.chat_template.jinja").read_text(), tmp_path
+    )
+    rendered = template.render(Chat(said("system", "developer", "user", "system"), TOOLS))
+    assert rendered.expected.reasoning == "begun" and type(template.call_format) is XmlCalls
+    assert "s0\n\nd1<|im_end|>\n<|im_start|>user\nu2\n\ns3<|im_end|>" in rendered.text
+
+
+def test_a_plain_template_keeps_late_system_messages_and_refuses_tools(tmp_path):
+    template = template_of(
+        "{% for m in messages %}{{ m.role }}:{{ m.content }} {% endfor %}", tmp_path
+    )
+    rendered = template.render(Chat(said("user", "system")))
+    assert (rendered.text, rendered.expected) == ("user:u0 system:s1 ", Expected())
+    with pytest.raises(RequestError, match="tools is not supported with this model"):
+        template.render(Chat(said("user"), TOOLS))
+
+
+@given(st.lists(st.sampled_from(["system", "user", "assistant", "tool"]), min_size=1), st.data())
+def test_later_messages_never_change_a_turn_that_was_answered(roles, data):
+    before = for_template(said(*roles, "assistant"), takes_late_system=False)
+    more = data.draw(st.lists(st.sampled_from(["system", "user", "assistant", "tool"])))
+    messages = said(*roles, "assistant", *more)
+    after = for_template(messages, takes_late_system=False)
+    assert after[: len(before)] == before and all(one["role"] != "system" for one in after[1:])
+    assert [word for one in after for word in one["content"].split()] == [
+        m["content"] for m in messages
+    ]
