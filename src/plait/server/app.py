@@ -14,6 +14,7 @@ from plait.server.delivery import Delivery
 from plait.server.errors import install_error_handlers
 from plait.server.protocol import ChatBody, CompletionBody, ResizeBody
 from plait.server.responses import ChatResponder, CompletionResponder, Json
+from plait.server.status import status_router
 
 
 def make_app(llm: AsyncLLM, model_name: str) -> FastAPI:
@@ -22,6 +23,7 @@ def make_app(llm: AsyncLLM, model_name: str) -> FastAPI:
     install_error_handlers(app)
     if llm.options.api_key:
         app.add_middleware(RequireKey, key=llm.options.api_key)
+    app.include_router(status_router(llm, model_name))
     maker, started = llm.maker, int(time.time())
 
     def check_model(name: str | None) -> None:
