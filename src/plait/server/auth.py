@@ -1,10 +1,25 @@
 """The API key."""
 
+import base64
 import secrets
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from plait.server.errors import error_response
+from plait.server.status import PAGE_PATHS
+
+
+def _offered_key(scope: Scope) -> bytes | None:
+    scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+    if scheme.lower() == b"bearer":
+        return given
+    # A browser repeats Basic credentials unasked, even on another site's behalf: they only read.
+    if scheme.lower() == b"basic" and scope["method"] == "GET":
+        try:
+            return base64.b64decode(given, validate=True).partition(b":")[2]
+        except ValueError:
+            return None
+    return None
 
 
 class RequireKey:
@@ -16,7 +31,15 @@ class RequireKey:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http" and scope["path"] != "/health":
-            scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-            if scheme.lower() != b"bearer" or not secrets.compare_digest(given, self._key):
-                app = error_response(401, "Send the API key as `Authorization: Bearer KEY`.")
+            given = _offered_key(scope)
+            if given is None or not secrets.compare_digest(given, self._key):
+                app = _refusal(scope)
         await app(scope, receive, send)
+
+
+def _refusal(scope: Scope) -> ASGIApp:
+    if scope["method"] != "GET" or scope["path"] not in PAGE_PATHS:
+        return error_response(401, "Send the API key as `Authorization: Bearer KEY`.")
+    response = error_response(401, "Sign in with any user name, and the API key as the password.")
+    response.headers["WWW-Authenticate"] = 'Basic realm="plait", charset="UTF-8"'
+    return response
