@@ -18,6 +18,7 @@ from plait.server.metrics import Metrics
 from plait.server.protocol import ChatBody, CompletionBody, DetokenizeBody, ResizeBody, TokenizeBody
 from plait.server.request_log import RequestLog
 from plait.server.responses import ChatResponder, CompletionResponder, Json
+from plait.server.status import status_router
 
 
 def make_app(llm: AsyncLLM, model_name: str) -> FastAPI:
@@ -29,6 +30,7 @@ def make_app(llm: AsyncLLM, model_name: str) -> FastAPI:
     if llm.options.api_key:
         app.add_middleware(RequireKey, key=llm.options.api_key)
     app.add_middleware(RequestLog, metrics=service.metrics)
+    app.include_router(status_router(llm, model_name))
     maker, started = llm.maker, int(time.time())
 
     def check_model(name: str | None) -> None:
