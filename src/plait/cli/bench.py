@@ -4,13 +4,30 @@ from __future__ import annotations
 
 import argparse
 import json
+import secrets
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from plait.cli.flags import add_options, options_from, positive, positives
+from plait.errors import ConfigError, PlaitError
 
 if TYPE_CHECKING:
     from plait.bench.report import Report
+
+# For each workload of `bench serve`, its flags with their defaults and help.
+_WORKLOADS: dict[str, dict[str, tuple[int | None, str]]] = {
+    "prompts": {
+        "requests": (256, "to send"),
+        "prompt_tokens": (512, "in each prompt"),
+        "token_ids": (None, "send ids below N, not text: for a server with no tokenizer"),
+    },
+    "chat": {
+        "conversations": (32, "to hold"),
+        "turns": (4, "in each conversation"),
+        "history_tokens": (2048, "that come with the first turn"),
+        "turn_tokens": (128, "of new text in each turn"),
+    },
+}
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -37,8 +54,70 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     reuse.add_argument("--requests", type=positive, default=96, help="in each run of misses")
     reuse.set_defaults(run=_reuse)
 
-    for parser in (engine, scheduler, reuse):
+    serve = kinds.add_parser("serve", help="latency and throughput of any OpenAI server")
+    _add_serve_flags(serve)
+    serve.set_defaults(run=_serve)
+
+    for parser in (engine, scheduler, reuse, serve):
         parser.add_argument("--json", action="store_true", help="one JSON object on stdout")
+
+
+def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("url", metavar="URL", help="the server's address, with or without /v1")
+    add("--model", help="default: the first that the server lists")
+    add("--api-key", help="sent as a bearer token")
+    add(
+        "--workload",
+        choices=list(_WORKLOADS),
+        default="prompts",
+        help="single prompts to /v1/completions (the default), or chats that feed replies back",
+    )
+    add("--concurrency", type=positive, default=32, metavar="N", help="clients (default: 32)")
+    add("--reply-tokens", type=positive, default=128, metavar="N", help="at most (default: 128)")
+    add("--ignore-eos", action="store_true", help="send ignore_eos, for replies of full length")
+    add("--seed", type=int, help="default: a new one, so that no run hits what another cached")
+    add(
+        "--extra-body",
+        type=_json_object,
+        default={},
+        metavar="JSON",
+        help="more fields for every request; null removes one",
+    )
+    add(
+        "--timeout",
+        type=positive,
+        default=600,
+        metavar="SECONDS",
+        help="of silence that fail a request (default: 600)",
+    )
+    for workload, flags in _WORKLOADS.items():
+        group = parser.add_argument_group(f"--workload {workload}")
+        for name, (default, about) in flags.items():
+            group.add_argument(
+                _flag(name),
+                type=_count if name == "history_tokens" else positive,
+                metavar="N",
+                help=f"{about} (default: {default})" if default else about,
+            )
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _count(text: str) -> int:
+    return 0 if text == "0" else positive(text)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
+    return value
 
 
 def _print(report: Report, args: argparse.Namespace) -> None:
@@ -69,3 +148,31 @@ def _reuse(args: argparse.Namespace) -> None:
     from plait.bench.reuse import measure
 
     _print(measure(args.model, options, args.prefix, args.requests), args)
+
+
+def _serve(args: argparse.Namespace) -> None:
+    sizes = _workload_sizes(args)
+    from plait.bench.load import Chats, Prompts
+    from plait.bench.serve import Load, Target, measure
+
+    workload = Chats(**sizes) if args.workload == "chat" else Prompts(**sizes)
+    seed = secrets.randbits(32) if args.seed is None else args.seed
+    report = measure(
+        Target(args.url, args.model, args.api_key, args.timeout),
+        Load(workload, args.concurrency, args.reply_tokens, seed, args.ignore_eos, args.extra_body),
+    )
+    _print(report, args)
+    if report["failed"]:
+        raise PlaitError(f"{report['failed']} of {report['requests']} requests failed.")
+
+
+def _workload_sizes(args: argparse.Namespace) -> dict[str, Any]:
+    sizes = {}
+    for workload, flags in _WORKLOADS.items():
+        for name, (default, _) in flags.items():
+            given = getattr(args, name)
+            if workload == args.workload:
+                sizes[name] = default if given is None else given
+            elif given is not None:
+                raise ConfigError(f"{_flag(name)} needs --workload {workload}.")
+    return sizes
