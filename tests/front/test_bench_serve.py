@@ -1,0 +1,189 @@
+import contextlib
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from plait.bench import client
+from plait.bench.synthetic_tokenizer import write_tokenizer
+from plait.frontend.tokenizer import Tokenizer
+from support.places import POCKET, ROOT
+from support.servers import PLAIT, SMALL, Server
+
+pytestmark = pytest.mark.xdist_group("bench_serve")
+
+KEY = "--api-key", "secret"
+ROLE = {"choices": [{"delta": {"role": "assistant", "content": ""}}]}
+END = {"choices": [{"delta": {}, "finish_reason": "stop"}]}
+
+
+def run(*words, status=0):
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def bench(url, *flags, status=0):
+    return json.loads(run(*PLAIT, "bench", "serve", url, *flags, "--json", status=status).stdout)
+
+
+def refusal(url, *flags):
+    line = run(*PLAIT, "bench", "serve", url, *flags, status=1).stderr.splitlines()[-1]
+    assert line.startswith("plait: error: ")
+    return line
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Server(POCKET, key=KEY[1]) as running:
+        yield running
+
+
+def delta(**fields):
+    return {"choices": [{"delta": fields}]}
+
+
+@contextlib.contextmanager
+def scripted(answer):
+    """A server with other habits than plait's. `answer` gives a status, or a stream's events."""
+    bodies = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            events = answer(len(bodies))
+            if isinstance(events, int):
+                self.send_error(events)
+                return
+            self.send_response(200)
+            self.end_headers()
+            lines = [": ping", *(f"data:{json.dumps(event)}" for event in events)]
+            for byte in "".join(f"{line}\r\n\r\n" for line in lines).encode():
+                self.wfile.write(bytes([byte]))
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as listener:
+        threading.Thread(target=listener.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{listener.server_port}", bodies
+        finally:
+            listener.shutdown()
+
+
+def test_single_prompts_have_about_the_length_asked_for(server):
+    flags = "--requests", 6, "--prompt-tokens", 200, "--reply-tokens", 5, "--ignore-eos"
+    report = bench(server.url, *KEY, *flags, "--concurrency", 4)
+    assert (report["model"], report["requests"], report["errors"]) == ("m", 6, [])
+    assert report["output_tokens"] == 6 * 5
+    assert report["prompt_tokens"] == pytest.approx(6 * 200, rel=0.25)
+    assert report["cached_share"] < 0.1
+    names = [row["of"] for row in report["latency"]]
+    assert names == ["first token", "inter-token", "inter-chunk", "request"]
+    assert all(row["p50_ms"] <= row["p90_ms"] <= row["p99_ms"] for row in report["latency"])
+
+
+def test_a_seed_repeats_its_prompts(server):
+    flags = "--token-ids", 800, "--requests", 2, "--prompt-tokens", 150, "--reply-tokens", 2
+    first = bench(f"{server.url}/v1/", *KEY, *flags)
+    assert first["prompt_tokens"] == 2 * 150
+    assert bench(server.url, *KEY, *flags, "--seed", first["seed"])["cached_share"] > 0.8
+
+
+def test_later_turns_come_from_the_cache(server):
+    flags = "--conversations", 2, "--turns", 3, "--history-tokens", 300, "--turn-tokens", 10
+    report = bench(f"{server.url}/v1", *KEY, "--workload", "chat", *flags, "--reply-tokens", 4)
+    assert (report["requests"], report["failed"]) == (6, 0)
+    assert report["follow_up_cached_share"] > max(0.8, report["cached_share"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ([], "answered 401"),
+        ([*KEY, "--model", "other"], "answered 404: There is no model 'other'"),
+        ([*KEY, "--token-ids", 10**6], "answered 400: prompt has the token id"),
+        (["--workload", "chat", "--token-ids", 9], "--token-ids needs --workload prompts"),
+    ],
+)
+def test_a_refusal_is_one_line(server, flags, cause):
+    assert cause in refusal(server.url, *flags)
+
+
+def test_an_unreachable_server_is_one_line():
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{not_listening.getsockname()[1]}"
+        assert "Cannot reach" in refusal(f"http://{address}")
+        assert "failed (connection)" in refusal(f"http://{address}", "--model", "m")
+        assert "is not a URL" in refusal(address)
+
+
+@pytest.mark.parametrize(
+    ("events", "num_arrivals", "text"),
+    [
+        ([ROLE, delta(content="a b"), delta(content=""), delta(content="é"), END], 4, "a bé"),
+        ([ROLE, delta(reasoning_content="hm"), delta(content="a"), END], 3, "a"),
+        ([ROLE, delta(content=None, tool_calls=[{"index": 0}]), END], 2, ""),
+        ([{"choices": [{"text": ""}]}, {"choices": [{"finish_reason": "length"}]}], 2, ""),
+    ],
+)
+def test_the_first_token_is_the_first_chunk_with_something_in_it(events, num_arrivals, text):
+    async def ask(url):
+        async with client.connect(url) as connection:
+            return await connection.stream({"messages": []})
+
+    with scripted(lambda _: events) as (url, _):
+        reply = client.run(ask(url))
+    assert (len(reply.arrivals), "".join(reply.pieces), reply.failure) == (num_arrivals, text, None)
+
+
+def test_replies_are_fed_back_and_missing_usage_is_not_guessed():
+    flags = "--workload", "chat", "--conversations", 1, "--turns", 2, "--history-tokens", 0
+    extra = "--extra-body", '{"temperature": null, "top_k": 1}'
+    with scripted(lambda _: [delta(content="No"), delta(content="ted"), END]) as (url, bodies):
+        report = bench(url, "--model", "m", *flags, *extra)
+    first, second = (body["messages"] for body in bodies[-2:])
+    assert second[:2] == [*first, {"role": "assistant", "content": "Noted"}]
+    assert bodies[-1].keys() & {"temperature", "top_k", "ignore_eos"} == {"top_k"}
+    assert report["cached_share"] == report["output_tokens_per_s"] == "not reported"
+
+
+def test_failures_are_counted_by_status():
+    usage = {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 3}}
+    good, broken = [delta(content="a b c"), END, usage], [{"error": {"message": "Oops."}}]
+    answers = [good, 429, 503, good, 503, 400, broken, [delta(content="a")], ["nonsense"]]
+    flags = "--model", "m", "--token-ids", 9, "--requests", 8, "--concurrency", 1
+    with scripted(lambda count: answers[count - 1]) as (url, _):
+        report = bench(url, *flags, status=1)
+    counts = {row["status"]: row["count"] for row in report["errors"]}
+    assert counts == {429: 1, 503: 2, 400: 1, "in stream": 1, "cut short": 1, "malformed": 1}
+    assert (report["failed"], report["output_tokens"]) == (7, 3)
+    assert report["cached_share"] == "not reported"
+
+
+def test_the_client_needs_no_torch():
+    code = "import sys, plait.cli.main, plait.bench.serve; assert 'torch' not in sys.modules"
+    run(sys.executable, "-c", code)
+
+
+def test_a_synthetic_tokenizer_has_text_for_every_id(tmp_path):
+    write_tokenizer(tmp_path, 2000)
+    tokenizer = Tokenizer(tmp_path)
+    assert all(map(tokenizer.token_bytes, range(2000))) and not tokenizer.token_bytes(2000)
+    assert tokenizer.encode(tokenizer.decode([300, 1999, 777])) == [300, 1999, 777]
+    assert tokenizer.render_chat([{"role": "user", "content": "a"}]).endswith("assistant\n")
+
+
+def test_http_overhead_from_a_config_alone(tmp_path):
+    shutil.copy(POCKET / "config.json", tmp_path)
+    flags = "--requests", 3, "--prompt-tokens", 9, "--reply-tokens", 12, "--synthetic-tokenizer"
+    script = sys.executable, ROOT / "benchmarks/http_overhead.py"
+    report = json.loads(run(*script, tmp_path, *flags, "--load-format", "dummy", *SMALL).stdout)
+    assert report["engine"]["output_tokens"] == report["http"]["output_tokens"] == 3 * 12
+    assert report["http"]["characters"] > 0 and report["ratio"] > 0
+    assert [file.name for file in tmp_path.iterdir()] == ["config.json"]
