@@ -187,3 +187,12 @@ def test_http_overhead_from_a_config_alone(tmp_path):
     assert report["engine"]["output_tokens"] == report["http"]["output_tokens"] == 3 * 12
     assert report["http"]["characters"] > 0 and report["ratio"] > 0
     assert [file.name for file in tmp_path.iterdir()] == ["config.json"]
+
+
+def test_a_short_soak():
+    flags = "--requests", 40, "--clients", 8, "--kinds", "turns,thinking,choices,completion"
+    # So few requests end before the allocators have settled.
+    done = run(sys.executable, ROOT / "benchmarks/soak.py", *flags, "--max-growth", "1GiB")
+    report = json.loads(done.stdout)
+    assert report["requests"] == 40 and all(report["checks"].values())
+    assert report["cancelled"] and report["recall"]["from_an_earlier_turn_in_the_cache"]
