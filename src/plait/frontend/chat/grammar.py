@@ -9,13 +9,13 @@ from plait.frontend.chat.lark import Lark
 from plait.frontend.chat.reply_parser import CALL, CALL_END, THINK, THINK_END, Expected
 from plait.frontend.chat.schemas import Schema
 
-MAX_GRAMMAR_CHARACTERS = 2 << 20
 _GAP = r"/\n{1,2}/?"
 
 
 def reply_grammar(vocabulary: LLTokenizer, expected: Expected, schema: Schema | None) -> str:
     """Raises RequestError for what llguidance cannot enforce."""
-    lark, use = Lark(vocabulary), expected.use
+    param = "tools" if schema is None else "response_format"
+    lark, use = Lark(vocabulary, param), expected.use
     answers = []
     if not (use and use.required):
         answers.append("TEXT?" if schema is None else lark.json(schema))
@@ -31,18 +31,13 @@ def reply_grammar(vocabulary: LLTokenizer, expected: Expected, schema: Schema | 
     elif expected.reasoning == "possible":
         thought = f"({lark.tag(THINK)} {lark.text_through(THINK_END)} {_GAP})?"
     grammar = lark.finish(f"{thought} ({' | '.join(answers)})")
-    _check(grammar, vocabulary, "tools" if schema is None else "response_format")
+    _check(grammar, vocabulary, param)
     return grammar
 
 
 def _check(grammar: str, vocabulary: LLTokenizer, param: str) -> None:
-    if len(grammar) > MAX_GRAMMAR_CHARACTERS:
-        raise RequestError(f"{param} is too large to enforce: the limit is 2 MiB of schema.", param)
-    try:
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
-    except UnicodeEncodeError:
-        raise RequestError(f"{param} is not valid Unicode.", param) from None
+    limits = LLParserLimits(verbose_errors=False)
+    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
     matcher.compute_bitmask()
     if matcher.is_error():
         # The place that llguidance names is in our grammar, not in the user's schema.

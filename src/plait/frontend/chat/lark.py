@@ -4,8 +4,11 @@ import json
 
 from llguidance import LLTokenizer
 
+from plait.errors import RequestError
 from plait.frontend.chat.schemas import Schema
+from plait.frontend.tokenizer import check_text
 
+MAX_GRAMMAR_CHARACTERS = 2 << 20
 # Fixed spacing: where any is allowed, a model can fill its whole reply with it.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -17,11 +20,16 @@ def literal(text: str) -> str:
 class Lark:
     """Each method returns an expression, and adds the rules that it needs."""
 
-    def __init__(self, vocabulary: LLTokenizer) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, vocabulary: LLTokenizer, param: str) -> None:
+        """`param` is the request's field to blame."""
+        self._vocabulary, self._param, self._size = vocabulary, param, 0
         self._names: dict[tuple[str, str], str] = {}
 
     def rule(self, body: str, options: str = "") -> str:
+        check_text(body, self._param)
+        self._size += len(body)
+        if self._size > MAX_GRAMMAR_CHARACTERS:
+            raise RequestError(f"{self._param} is over the limit of 2 MiB to enforce.", self._param)
         return self._names.setdefault((options, body), f"rule_{len(self._names)}")
 
     def json(self, schema: Schema, *, lenient: bool = False) -> str:
@@ -42,4 +50,7 @@ class Lark:
 
     def finish(self, start: str) -> str:
         rules = [f"{name}{options}: {body}" for (options, body), name in self._names.items()]
-        return "\n".join([f"start: {start}", "TEXT: /(?s:.+)/", *rules, ""])
+        text = "\n".join([f"start: {start}", "TEXT: /(?s:.+)/", *rules, ""])
+        # Forcing makes fixed text take its usual tokens, which fails where one of them is a tag.
+        has_tag = any(map(self._vocabulary.is_special_token, self._vocabulary.tokenize_str(text)))
+        return f"%llguidance {json.dumps({'no_forcing': has_tag})}\n{text}"
