@@ -1,6 +1,6 @@
 """The GPU kernels at real models' shapes, beside cuDNN and, where installed, FlashInfer and fla.
 
-Usage: python benchmarks/gpu_kernels.py [attention] [delta] [states] [latent] [experts]
+Usage: python benchmarks/gpu_kernels.py [attention] [delta] [states] [latent] [experts] [sparse]
 """
 
 import functools
@@ -13,7 +13,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton.testing import do_bench
 
 from plait.bench.ceilings import read_bytes_per_second
+from plait.config.features import RocketSettings
+from plait.config.options import Options
 from plait.kernels import gpu
+from plait.kernels.interface import Skipping
+from plait.layers.sparse import Pruned, Rocket
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.kernel_cases import Case
@@ -162,8 +166,54 @@ def experts():
         expert_mlp("Nemotron 3 Nano's experts", tokens, 128, 6, 2688, 1856, 1)
 
 
+def skip_softmax(name, case, every):
+    """All queries like one direction, which one page in `every` has."""
+    query, pages, dense = own_attention(case)
+    query[..., 0], pages.keys[..., 0] = 64, 0
+    pages.keys[case.layout.page_table[:, ::every], :, :, 0] = 8
+    skipping = Skipping(100.0, 100.0, torch.zeros(2, dtype=torch.int64, device="cuda"))
+
+    def skip():
+        gpu.paged_attention(query, pages, SIZE**-0.5, None, case.layout, skipping)
+
+    skip()
+    seen, skipped = skipping.tiles.tolist()
+    report(f"{name}, {skipped / seen:.1%} of tiles skipped", dense=dense, skip_softmax=skip)
+
+
+def rocket_decode(batch, context):
+    """A decode step's whole attention, choosing included."""
+    rocket = Rocket(RocketSettings.of(Options(sparse_attention="rocket")))
+
+    def selected(case, query, pages):
+        selection = rocket.prepare(query, pages, SIZE**-0.5, case.layout)
+        gpu.paged_attention(query, pages, SIZE**-0.5, None, case.layout, selection)
+
+    whole = Case(torch.bfloat16, [context - 1] * batch, [], splits=SPLITS)
+    pruned = Case(torch.bfloat16, [rocket.settings.prompt_budget + 256] * batch, [])
+    query, pages, dense = own_attention(whole)
+    kernels = {
+        "dense": dense,
+        "rocket, 256 tokens into a reply": functools.partial(selected, pruned, *own_attention(pruned)[:2]),
+        "rocket with nothing pruned": functools.partial(selected, whole, query, pages),
+    }
+    report(f"decode attention, {batch} x {context}", **kernels)
+    length = context - rocket.settings.prompt_budget
+    pruning = Rocket(rocket.settings, [Pruned(0, length, batch)])
+    seconds = do_bench(lambda: pruning.prepare(query, pages, SIZE**-0.5, whole.layout)) / 1e3
+    print(f"pruning {length} tokens in one layer: {seconds * 1e6:.0f} us")
+
+
+def sparse():
+    prefill = Case(torch.bfloat16, [], [(0, 65536, [])])
+    for every in (11, 2, 1):
+        skip_softmax("prefill attention, 65536", prefill, every)
+    skip_softmax("decode attention, 32 x 65536", Case(torch.bfloat16, [65535] * 32, [], splits=SPLITS), 11)
+    rocket_decode(32, 65536)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (attention, delta, states, latent, experts)}
+    parts = {part.__name__: part for part in (attention, delta, states, latent, experts, sparse)}
     print(f"{torch.cuda.get_device_name()}, reading {bandwidth() / 1e12:.2f} TB/s")
     with torch.inference_mode():
         for name in sys.argv[1:] or parts:

@@ -7,8 +7,9 @@ import pytest
 
 from plait.cache import CacheArray, CacheManager, CacheSpec, Kind
 from plait.engine.engine import Engine
+from plait.scheduler.limits import Limits
 from plait.scheduler.request import Request
-from plait.scheduler.scheduler import Limits, Scheduler
+from plait.scheduler.scheduler import Scheduler
 from plait.sim.executor import NullExecutor
 from plait.sim.workloads import Chats
 from support import traffic

@@ -10,8 +10,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from plait.cache import Policy
 from plait.errors import ConfigError, RequestError
+from plait.scheduler.limits import Pruning
 from plait.scheduler.request import Request, Sampling
-from support.hash_executor import CHUNK_BYTES, KV, STATE, VOCAB, HashedEngine
+from support.hash_executor import CHUNK_BYTES, KV, PAGE, STATE, VOCAB, HashedEngine
 
 TOKEN = st.integers(0, VOCAB - 1)
 
@@ -22,12 +23,16 @@ class Serving(RuleBasedStateMachine):
         chunks=st.sampled_from([8, 14, 20, 32, 64]),
         rows=st.integers(1, 6),
         batch_tokens=st.sampled_from([1, 3, 8, 21, 200]),
+        drafts=st.sampled_from([0, 0, 1, 5]),
+        pruning=st.sampled_from([None, None, Pruning(6, 1), Pruning(20, 3)]),
         depth=st.integers(1, 3),
         host_bytes=st.sampled_from([0, 3000, 50_000]),
         disk_bytes=st.sampled_from([None, 60_000, 10**7]),
         policy=st.sampled_from([Policy(), Policy("lru"), Policy("value", 7, (2, -3))]),
     )
     def start(self, **settings):
+        if settings["pruning"]:
+            settings["batch_tokens"] = max(settings["batch_tokens"], settings["pruning"].window)
         self.settings, self.engine = settings, HashedEngine(**settings)
         self.engine.executor.late = True
         self.ids, self.prompts = itertools.count(), {}
@@ -56,8 +61,9 @@ class Serving(RuleBasedStateMachine):
                 self.engine.add(request)
                 self.prompts[request_id] = prompt
             except RequestError:
-                cache = self.engine.cache
-                assert cache.bytes_for(len(prompt) + max_tokens - 1) > cache.memory.budget_bytes
+                cache, computed = self.engine.cache, len(prompt) + max_tokens - 1
+                computed += self.engine.scheduler.limits.extra_tokens(computed, PAGE)
+                assert cache.bytes_for(computed) > cache.memory.budget_bytes
 
     @rule(count=st.integers(1, 25))
     def step(self, count):

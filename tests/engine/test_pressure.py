@@ -40,7 +40,7 @@ def test_a_batch_shrinks_through_every_size_while_one_request_is_paused(start, t
 
     submit, sizes = llm.executor.submit, set()
 
-    def submit_and_compare(plan):
+    def submit_and_compare(plan, masks):
         own = llm.cache.page_slots(
             np.concatenate([r.lease.pages for r in scheduler._running.values()])
         )
@@ -48,7 +48,7 @@ def test_a_batch_shrinks_through_every_size_while_one_request_is_paused(start, t
         pools = llm.cache.memory.pools
         others = {kind: np.setdiff1d(pools[kind].slot_of, [0, *written[kind]]) for kind in Kind}
         held = {kind: slots[kind][others[kind]] for kind in Kind}
-        result = submit(plan)
+        result = submit(plan, masks)
         assert all(torch.equal(held[kind], slots[kind][others[kind]]) for kind in Kind)
         sizes.add(plan.num_decodes)
         return result
@@ -136,10 +136,10 @@ def test_ctrl_c_aborts_the_call_and_keeps_the_cache(start, model):
     llm = start(model)
     submit = llm.executor.submit
 
-    def interrupt(plan):
+    def interrupt(plan, masks):
         if len(llm.plans) == 3:
             signal.raise_signal(signal.SIGINT)
-        return submit(plan)
+        return submit(plan, masks)
 
     llm.executor.submit = interrupt
     with pytest.raises(KeyboardInterrupt):

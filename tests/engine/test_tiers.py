@@ -123,8 +123,8 @@ def test_transfers_follow_slots_that_move_and_others_run_meanwhile(start, tiny, 
     pools = llm.cache.memory.pools
     held = pools[1].allocate(pools[1].capacity - 2)
 
-    def move_then_open(plan):
-        result = submit(plan)
+    def move_then_open(plan, masks):
+        result = submit(plan, masks)
         if plan.num_decodes and not gate.is_set():
             (load,) = (op for op in mover._open.values() if op.target == "device")
             before = load.states[1].tolist()

@@ -13,42 +13,20 @@ from plait.kernels import gpu, reference
 from plait.kernels.interface import Routing
 from support.engines import assert_matches, greedy, tokens
 from support.kernel_cases import DEVICE, FP8, Case
+from support.kernel_checks import (
+    DTYPES,
+    ON_GPU,
+    TOLERANCE,
+    assert_close,
+    compare,
+    each_dtype,
+    mixed_step,
+    quiet,
+    real_size,
+    widened,
+)
 
-ON_GPU = DEVICE.type == "cuda"
-# The interpreter's bfloat16 products are wrong.
-DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * ON_GPU]
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
-each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-real_size = pytest.mark.skipif(not ON_GPU, reason="too slow for the interpreter")
-
-
-def mixed_step(dtype, **how):
-    prefills = [(0, 1, []), (0, 150, [1, 64, 67, 149]), (37, 2, [38, 39]), (128, 70, [192])]
-    return Case(dtype, [1, 63, 64, 300], prefills, **how)
-
-
-def widened(value):
-    """A float32 copy, so that the reference neither rounds nor shares a pool with the kernel."""
-    if isinstance(value, torch.Tensor):
-        return value.to(torch.float32 if value.is_floating_point() else None, copy=True)
-    return type(value)(*map(widened, value)) if isinstance(value, tuple) else value
-
-
-def assert_close(got, want, dtype):
-    """Row by row, so that one bad token or slot cannot hide. NaN only where nothing was written."""
-    assert torch.equal(got.isnan(), want.isnan())
-    got, want = (x.float().nan_to_num().flatten(1) for x in (got, want))
-    assert ((got - want).norm(dim=1) <= TOLERANCE[dtype] * want.norm(dim=1)).all()
-
-
-def compare(name, arguments, dtype):
-    """Returns the arguments as the kernel and as the reference left them."""
-    wide = [widened(argument) for argument in arguments]
-    got, want = getattr(gpu, name)(*arguments), getattr(reference, name)(*wide)
-    assert not want.isnan().any()
-    assert_close(got, want, dtype)
-    return got, wide
+pytestmark = quiet
 
 
 @each_dtype
@@ -266,10 +244,10 @@ def test_sampling_picks_what_the_reference_picks():
 
 
 @pytest.mark.skipif(ON_GPU, reason="every engine runs them")
-@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "lfm2", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "lfm2", "deepseek_v32"])
 def test_a_whole_model_runs_on_the_interpreted_kernels(start, tiny, family):
     llm = start(tiny(family))
-    llm.executor._kernels = gpu
+    llm.use_kernels(gpu)
     results = llm.generate([tokens(1), tokens(70)], [greedy(4), greedy(2)])
     results += llm.generate(tokens(70), greedy(2))
     assert results[2].num_cached_tokens == 69

@@ -154,6 +154,7 @@ def test_impossible_options_give_the_numbers(tiny, options, message):
         ("LFM2.5-350M", 0.7, 12288, 10 * 2 * 1024 * 2),
         ("GLM-4.7", 705.7, 376832, 0),
         ("DeepSeek-R1", 674.8, 61 * 576 * 2, 0),
+        ("DeepSeek-V3.2", 675.7, 61 * (576 + 128) * 2, 0),
     ],
 )
 def test_sizes_of_published_configs(name, weight_gb, kv_bytes, state_bytes):
@@ -164,9 +165,7 @@ def test_sizes_of_published_configs(name, weight_gb, kv_bytes, state_bytes):
     assert (spec.kv_bytes_per_token, spec.state_bytes) == (kv_bytes, state_bytes)
 
 
-@pytest.mark.parametrize(
-    "name", ["DeepSeek-V3.2", "Jamba-v0.1", "Kimi-Linear-48B-A3B-Base", "gpt-oss-20b"]
-)
+@pytest.mark.parametrize("name", ["Jamba-v0.1", "Kimi-Linear-48B-A3B-Base", "gpt-oss-20b"])
 def test_published_configs_of_other_families_are_refused(name):
     with pytest.raises(CheckpointError, match=r"model_type .* Supported: .*nemotron_h"):
         LLM(outside_file(f"configs/{name}"))

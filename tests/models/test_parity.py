@@ -18,10 +18,11 @@ FAMILIES = [
     "lfm2",
     "glm4_moe",
     "deepseek_v3",
+    "deepseek_v32",
     "qwen3",
     "llama",
 ]
-UNBIASED = ["lfm2", "deepseek_v3"]
+UNBIASED = ["lfm2", "deepseek_v3", "deepseek_v32"]
 GROUPED = dict(n_routed_experts=12, n_group=3, topk_group=2, num_experts_per_tok=3)
 DEEPSEEK_YARN = dict(
     rope_type="yarn",

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -9,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from plait.kernels import gpu
-from plait.kernels.interface import Routing
+from plait.kernels.interface import Routing, Selection, Skipping
 from support.kernel_cases import FP8, Case
 
 HOPPER_SHARED_BYTES = 227 * 1024
@@ -44,6 +45,28 @@ def attention(case):
     gpu.latent_attention(query, latent_query, arguments[5], 0.1, case.layout)
 
 
+def sparse(case):
+    arguments, gate = case.attention(16, 4, 256, 64, True)
+    query, pages, tiles = gpu.rotate_and_store(*arguments), arguments[5], torch.zeros(2).long()
+    for sparsity in (Skipping(1.0, 1.0, tiles), Selection(case.small(1, 4, 256), 2048, 4, 64)):
+        gpu.paged_attention(query, pages, 0.1, gate, case.layout, sparsity)
+    arguments, shares = case.index(64, 128, 64)
+    chosen = gpu.choose_tokens(
+        gpu.rotate_and_store(*arguments), shares, arguments[5][0], 8, case.layout
+    )
+    arguments, latent_query = case.latent(128, 64, 512)
+    query = gpu.rotate_and_store(*arguments)
+    gpu.latent_attention(query, latent_query, arguments[5], 0.1, case.layout, chosen)
+
+
+def drafts(case):
+    for kept in (None, torch.ones(1, dtype=torch.int32)):
+        case.layout = replace(case.layout, width=4, kept=kept)
+        gpu.causal_conv(*case.conv(8192))
+        gpu.gated_delta_rule(*case.delta(16, 32, 128, 128))
+        gpu.selective_scan(*case.scan(8, 64, 128, 64))
+
+
 def main(dtype):
     case = Case(dtype, [70], [(3, 70, [10])])
     x = case.random(2, 4096)
@@ -51,6 +74,8 @@ def main(dtype):
     gpu.silu_gate(x)
     gpu.gated_rms_norm(x.view(2, 32, 128), x.view(2, 32, 128), case.small(128), 1e-6)
     attention(case)
+    sparse(case)
+    drafts(Case(dtype, [70] * 4, []))
     attention(Case(dtype, [70], [(3, 70, [])], kv_dtype=FP8))
     gpu.causal_conv(*case.conv(8192))
     gpu.gated_delta_rule(*case.delta(16, 32, 128, 128))

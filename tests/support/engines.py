@@ -1,6 +1,7 @@
 """Engines for tests, and transformers as their oracle."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -56,6 +57,17 @@ class WatchedLLM(LLM):
                 tier.clear()
         self.executor.apply(self.cache.take_ops())
         self._poison()
+
+    def use_kernels(self, kernels):
+        self.executor._workspace = replace(self.executor._workspace, kernels=kernels)
+
+    def always_draft(self, drafter=None):
+        """At the full width, however badly it pays. `drafter` replaces the n-gram search."""
+        pacer = self.engine.scheduler.pacer
+        drafter = drafter or pacer.speculation.drafter
+        pacer.speculation = replace(
+            pacer.speculation, drafter=drafter, draft_cost=-0.01, row_cost=0
+        )
 
     @property
     def computed_tokens(self):

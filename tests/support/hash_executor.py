@@ -14,8 +14,10 @@ from plait.cache import (
     Transferred,
 )
 from plait.engine.engine import Engine
+from plait.scheduler.limits import Limits
 from plait.scheduler.plan import StepResult
-from plait.scheduler.scheduler import Limits, Scheduler
+from plait.scheduler.scheduler import Scheduler
+from plait.scheduler.speculation import Speculation
 
 VOCAB, PAGE, CHUNK_BYTES = 5, 4, 256
 KV = CacheArray("kv", Kind.PAGE, (8,), "float32")  # 128 bytes a page
@@ -43,13 +45,22 @@ def expected_reply(request, max_length):
     return tokens[len(request.prompt) :]
 
 
+def _mostly_right(tokens, count):
+    """For requests with no salt."""
+    known = tokens.tolist()
+    for _ in range(count):
+        own = prefix_hashes("", known)[-1]
+        known.append((next_token(own) + (own % 11 < 2)) % VOCAB)
+    return np.array(known[-count:], np.int32) if len(tokens) % 7 else None
+
+
 class HashExecutor:
     def __init__(self, spec):
         self.spec, self.salts = spec, {}
         self.slots = {kind: {} for kind in Kind}
         self.capacity = dict.fromkeys(Kind, 0)
         self.table, self.rows, self.stopped = {}, {}, set()
-        self.prefilled = 0
+        self.prefilled, self.pruning, self.exact = 0, None, {}
         self.stores = {"host": {}, "disk": {}}
         self.records, self.queued, self.reports = {}, [], []
         self.late = False
@@ -108,42 +119,61 @@ class HashExecutor:
         for admission in plan.admissions:
             self.rows[admission.row] = admission.tokens.tolist(), admission.sampling.stop_ids
             self.stopped.discard(admission.row)
+            kept_tokens = self.pruning.kept_tokens if self.pruning else 10**9
+            self.exact[admission.row] = max(kept_tokens, len(admission.tokens))
         for row, index, slot in plan.table_updates.T.tolist():
             self.table[row, index] = slot
         self.prefilled += len(plan.tokens)
         self._check_no_state_is_shared(plan)
         # Any order within a step must do, so nothing may be read that the same step writes.
-        writes, sampled, given = [], [], iter(plan.tokens.tolist())
+        writes, sampled, kept, given = [], [], [], iter(plan.tokens.tolist())
         for index, row in enumerate(plan.rows.tolist()):
             start, end = plan.starts[index], plan.starts[index] + plan.counts[index]
             (history, stop_ids), own_id = self.rows[row], plan.request_ids[index]
             if index >= plan.num_decodes:
                 assert [next(given) for _ in range(start, end)] == history[start:end]
-            hashes = prefix_hashes(self.salts[max(own_id, -2 - own_id)], history[:end])
-            writes += self._attend(row, start, end, hashes)
+            drafts = plan.drafts[index].tolist() if plan.width > 1 else []
+            hashes = prefix_hashes(self.salts[max(own_id, -2 - own_id)], history[:end] + drafts)
+            drawn = [next_token(one) for one in hashes[-1 - len(drafts) :]]
+            # Approximate contents are marked, so that any other reader fails.
+            hashes = [-one if at > self.exact[row] else one for at, one in enumerate(hashes)]
+            writes += self._attend(plan, index, hashes)
+            count = 1
+            while count <= len(drafts) and drawn[count - 1] == drafts[count - 1] not in stop_ids:
+                count += 1
             if row not in self.stopped:
-                writes += self._recur(plan, index, hashes)
+                writes += self._recur(plan, index, hashes[: len(hashes) - len(drawn) + count])
             if index in plan.sampled:
-                assert end == len(history)
-                history.append(next_token(hashes[-1]))
-                sampled.append(history[-1])
+                assert end == len(history) + len(drafts)
+                history += drawn[:count]
+                sampled += drawn
+                kept.append(count)
                 if history[-1] in stop_ids:
                     self.stopped.add(row)
         assert len({write[:3] for write in writes}) == len(writes), "two writers"
         for kind, slot, offset, value in writes:
             assert 1 <= slot <= self.capacity[kind]
             self.slots[kind].setdefault(slot, {})[offset] = value
-        return lambda: StepResult(np.array(sampled, np.int32))
+        counts = np.array(kept, np.int32) if plan.width > 1 else None
+        return lambda: StepResult(np.array(sampled, np.int32), kept=counts)
 
-    def _attend(self, row, start, end, hashes):
+    def _attend(self, plan, index, hashes):
         if not self.spec.kv_bytes_per_token:
             return []
-        for at in range(start):
-            assert self.slots[Kind.PAGE][self.table[row, at // PAGE]][at % PAGE] == hashes[at + 1]
-        return [
-            (Kind.PAGE, self.table[row, at // PAGE], at % PAGE, hashes[at + 1])
-            for at in range(start, end)
-        ]
+        row, start, dropped = plan.rows[index], plan.starts[index], plan.dropped[index]
+        stored = hashes[1 + dropped :]
+        if dropped:
+            stored[: self.pruning.kept_tokens] = [
+                -one for one in stored[: self.pruning.kept_tokens]
+            ]
+        for at in range(start - dropped):
+            assert self.slots[Kind.PAGE][self.table[row, at // PAGE]][at % PAGE] == stored[at]
+        written = list(enumerate(stored))[start - dropped :]
+        if index in plan.pruned:
+            assert plan.counts[index] >= self.pruning.window
+            spare = self.spec.pages_for(len(stored)) * PAGE
+            written += enumerate((-one for one in stored[-self.pruning.kept_tokens :]), spare)
+        return [(Kind.PAGE, self.table[row, at // PAGE], at % PAGE, one) for at, one in written]
 
     def _recur(self, plan, index, hashes):
         if not self.spec.state_bytes:
@@ -180,12 +210,22 @@ class HashedEngine(Engine):
     """Keeps what each request has received."""
 
     def __init__(
-        self, arrays=(KV, STATE), chunks=400, rows=8, batch_tokens=64, depth=2, **cache_options
+        self,
+        arrays=(KV, STATE),
+        chunks=400,
+        rows=8,
+        batch_tokens=64,
+        depth=2,
+        drafts=0,
+        pruning=None,
+        **cache_options,
     ):
         spec = CacheSpec(arrays, PAGE)
         cache = CacheManager(spec, chunks * CHUNK_BYTES, CHUNK_BYTES, **cache_options)
-        scheduler = Scheduler(cache, Limits(rows, batch_tokens, max_seq_len=4096))
+        speculation = Speculation(drafts, _mostly_right, 0.02, 0) if drafts else None
+        scheduler = Scheduler(cache, Limits(rows, batch_tokens, 4096, pruning), speculation)
         super().__init__(scheduler, HashExecutor(spec), depth)
+        self.executor.pruning = pruning
         self.open, self.replies, self.reuse = {}, {}, {}
 
     def add(self, request):
@@ -209,7 +249,10 @@ class HashedEngine(Engine):
             assert (
                 self.replies[request_id] == self.open[request_id][: len(self.replies[request_id])]
             )
-            if request_id in progress.finished:
+            if (
+                request_id in progress.finished
+                and request_id not in progress.request_ids[index + 1 :]
+            ):
                 assert self.replies[request_id] == self.open.pop(request_id)
                 assert request_id in self.reuse
         return progress

@@ -50,7 +50,9 @@ class Case:
         snapshots = np.array(snapshots, np.int32).reshape(-1, 3).T
         arrays = plan_layout(self.rows, self.starts, counts, snapshots, len(decodes), splits)
         arrays |= {"sources": self.sources, "targets": targets, "page_table": self.table}
-        self.layout = Layout(num_decodes=len(decodes), **upload(arrays, DEVICE))
+        self.layout = Layout(
+            num_decodes=len(decodes), longest=self.longest, **upload(arrays, DEVICE)
+        )
 
     def random(self, *shape, dtype=None):
         return torch.randn(shape, generator=self.generator, device=DEVICE).to(dtype or self.dtype)
@@ -99,6 +101,17 @@ class Case:
         new = query[..., -key_size:], key, self.random(self.num_tokens, 1, rank)
         pages, rotations = self.pages(1, key_size, rank), self.rotations(key_size)
         return (*new, None, rotations, pages, self.layout), self.random(len(key), heads, rank)
+
+    def index(self, heads, size, rotated):
+        """Arguments of `rotate_and_store` for an indexer, and its heads' shares."""
+        query, key = (
+            self.random(self.num_tokens, heads, size),
+            self.random(self.num_tokens, 1, size),
+        )
+        keys = self.pages(1, size, size).keys
+        pages, rotations = KvPages(keys, keys[..., :0]), self.rotations(rotated)
+        arguments = query, key, key[..., :0], None, rotations, pages, self.layout
+        return arguments, self.random(self.num_tokens, heads)
 
     def conv(self, channels, width=4):
         states = self.states(width - 1, channels)

@@ -6,7 +6,7 @@ import random
 import numpy as np
 
 from plait.cache import CacheArray, CacheManager, CacheSpec, Kind, Policy
-from plait.scheduler.scheduler import Limits
+from plait.scheduler.limits import Limits
 from plait.sim.replay import replay
 from plait.sim.workloads import Turn
 

@@ -29,6 +29,10 @@ def measure(
     steps: int,
     prefills: list[int],
 ) -> Report:
+    if options.speculate or options.sparse_attention:
+        raise ConfigError(
+            "The floor is that of plain, dense decoding. `plait bench speculation` measures drafts."
+        )
     checkpoint = Checkpoint.open(model)
     device = torch.device(resolve_device(options, torch.cuda.is_available())[0])
     # Before the cache takes the memory that this needs.

@@ -14,7 +14,7 @@ from plait.cache import CacheManager, Reuse
 from plait.config.options import Options
 from plait.config.settings import make_cache, usual_granularity_bytes
 from plait.errors import ConfigError
-from plait.scheduler.scheduler import Limits
+from plait.scheduler.limits import Limits
 from plait.sim.replay import replay
 from plait.sim.workloads import Workload
 from plait.sizes import format_size

@@ -6,7 +6,8 @@ from plait.bench.report import Report
 from plait.bench.steady import Workload
 from plait.cache import CacheArray, CacheManager, CacheSpec, Kind
 from plait.engine.engine import Engine
-from plait.scheduler.scheduler import Limits, Scheduler
+from plait.scheduler.limits import Limits
+from plait.scheduler.scheduler import Scheduler
 from plait.sim.executor import NullExecutor
 
 _CHUNK_BYTES = 64 << 20

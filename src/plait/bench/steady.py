@@ -40,7 +40,7 @@ class Workload:
                 continue
             for request_id in progress.request_ids.tolist():
                 lengths[request_id] += 1
-            if len(progress.request_ids) == batch_size:
+            if len(set(progress.request_ids.tolist())) == batch_size:
                 return lengths
             if progress.finished or scheduler.preemptions > preemptions:
                 raise self.too_large(batch_size, context)
@@ -53,7 +53,8 @@ class Workload:
 
     def decode(self, batch_size: int, context: int, steps: int) -> None:
         for _ in range(steps):
-            progress = self.engine.step()
+            # A step gives nothing when overlap resumes after drafts.
+            progress = self.engine.step() or self.engine.step()
             if progress is None or len(progress.request_ids) < batch_size:
                 raise self.too_large(batch_size, context)
 

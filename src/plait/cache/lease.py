@@ -1,5 +1,6 @@
 """What one request holds, and the account of its prompt."""
 
+import math
 from dataclasses import dataclass, field, fields
 
 from plait.cache.ops import TierName
@@ -59,6 +60,15 @@ class Lease:
     trip: Trip | None = None
     loads: list[tuple[TierName, int]] = field(default_factory=list)
     """Each load that it has waited for, with what the device had without it."""
+
+    fresh_tokens: int = 1
+    """Last tokens that must be computed, whatever is cached. Set this and the next two first."""
+    extra_tokens: int = 0
+    """Room to take beyond the tokens' own pages, for `prune`. A whole number of pages."""
+    exact_length: float = math.inf
+    """What is computed past this is approximate, and is never shared."""
+    dropped: int = 0
+    """Tokens that `prune` removed. `room` still counts them."""
 
     @property
     def loading(self) -> bool:

@@ -109,10 +109,11 @@ class CacheManager:
         """
         if lease.loading:
             return False
-        match = self._device.tree.match(tokens[:-1] if lease.visit else NO_IDS, lease.salt)
+        usable = tokens[: -lease.fresh_tokens] if lease.visit else NO_IDS
+        match = self._device.tree.match(usable, lease.salt)
         # With nothing else held, whatever fits the budget must start.
         alone = not self._holding and not self.transfers_in_flight
-        if alone and self.bytes_for(len(tokens)) > self.memory.budget_bytes:
+        if alone and self.bytes_for(len(tokens) + lease.extra_tokens) > self.memory.budget_bytes:
             return False
         spare = (0, 0) if alone else spare
         if len(lease.loads) < _MAX_LOADS and self._load(lease, tokens, match, spare, alone):
@@ -121,13 +122,25 @@ class CacheManager:
 
     def extend(self, lease: Lease, num_tokens: int) -> bool:
         """Give `lease` room for `num_tokens` in all, or change nothing and return False."""
-        num_new = self._pages_for(num_tokens) - len(lease.pages)
+        stored = num_tokens - lease.dropped
+        num_new = self._pages_for(stored) - len(lease.pages)
         if num_new > 0:
             if not self.memory.fits_beside_active(num_new, 0):
                 return False
             lease.pages = np.concatenate([lease.pages, self._allocate(num_new, 0)[0]])
-        lease.room = max(lease.room, self.spec.pages_for(num_tokens) * self.spec.page_size)
+        room = self.spec.pages_for(stored) * self.spec.page_size + lease.dropped
+        lease.room = max(lease.room, room)
         return True
+
+    def prune(self, lease: Lease, dropped: int) -> None:
+        """The extra pages now hold all but `dropped` tokens: let go of the others.
+
+        Commit first. What was published stays exact, and nothing more will be.
+        """
+        first = len(lease.pages) - lease.extra_tokens // self.spec.page_size
+        self._pages.unlease(lease.pages[:first])
+        lease.pages, lease.room = lease.pages[first:], lease.extra_tokens + dropped
+        lease.dropped, lease.extra_tokens, lease.exact_length = dropped, 0, 0
 
     def expect_fork(self, lease: Lease, position: int) -> None:
         """Another request will leave this one's prompt at `position`, which is still ahead."""
@@ -250,7 +263,7 @@ class CacheManager:
         source = node.snapshot if node is not None and node.snapshot is not None else NO_IDS
         num_whole = match.length // self.spec.page_size
         shared, partial = found[:num_whole], found[num_whole:]
-        num_new = self._pages_for(len(tokens)) - len(shared)
+        num_new = self._pages_for(len(tokens) + lease.extra_tokens) - len(shared)
         fits = self.memory.fits_beside_active(
             self._pages.count_idle(found) + num_new + spare[Kind.PAGE],
             self._states.count_idle(source) + self._states_each + spare[Kind.STATE],
@@ -276,7 +289,7 @@ class CacheManager:
             self._states.lease(source)
             lease.pages, lease.state = found, source
         lease.source, lease.hit_length, lease.room = source, match.length, 0
-        self.extend(lease, len(tokens))
+        self.extend(lease, len(tokens) + lease.extra_tokens)
         self._holding.add(lease)
         if node is not None and node.point is not None:
             # A lower tier may have dropped its copy since.
@@ -296,8 +309,8 @@ class CacheManager:
         hit, visit = lease.hit_length, lease.visit
         if visit is None:
             return Reuse(new_text=length)
-        seen = max(hit, visit.seen_length)
-        stored = max(hit, visit.stored_length) if self._states_each else seen
+        seen = max(hit, min(visit.seen_length, length - lease.fresh_tokens))
+        stored = max(hit, min(visit.stored_length, seen)) if self._states_each else seen
         reuse = Reuse(hit, 0, 0, length - seen, seen - stored, stored - hit)
         for tier, before in lease.loads[-1:]:
             if hit > before:
@@ -309,7 +322,7 @@ class CacheManager:
     ) -> bool:
         """Whether to wait for a better hit from a lower tier. Starts its load if there is room."""
         salt, least = lease.salt, here.length + (MIN_GAIN_TOKENS if here.length else 1)
-        tier, there = self.tiers.best_below(tokens[:-1], salt, least)
+        tier, there = self.tiers.best_below(tokens[: -lease.fresh_tokens], salt, least)
         if tier is None or there.node is None or lease.visit is None:
             return False
         prefix = tokens[: there.length]
@@ -318,7 +331,8 @@ class CacheManager:
             num_whole = min(here.known_length, there.length) // self.spec.page_size
             shared = self._device.tree.pages_of(here.known_node, num_whole * self.spec.page_size)
             # The request must fit too, or the load would only be evicted again.
-            num_new = self._pages_for(len(tokens)) - len(shared) + bool(self._pages.slot_bytes)
+            num_new = self._pages_for(len(tokens) + lease.extra_tokens) - len(shared)
+            num_new += bool(self._pages.slot_bytes)
             if not alone and not self.memory.fits_beside_active(
                 self._pages.count_idle(shared) + num_new + spare[Kind.PAGE],
                 2 * self._states_each + spare[Kind.STATE],
@@ -335,14 +349,14 @@ class CacheManager:
         return True
 
     def _give_back(self, lease: Lease, tokens: Ints, role: Role) -> None:
-        if len(tokens) > lease.hit_length:
+        if lease.hit_length < len(tokens) <= lease.exact_length:
             self._publish(lease, tokens, lease.state, role)
         self._holding.remove(lease)
         self._pages.unlease(lease.pages)
         for state in (lease.state, lease.source, *lease.snapshots.values()):
             self._states.unlease(state)
         lease.pages = lease.state = lease.source = NO_IDS
-        lease.snapshots, lease.wanted = {}, set()
+        lease.snapshots, lease.wanted, lease.dropped = {}, set(), 0
 
     def _publish(self, lease: Lease, tokens: Ints, state: Ints, role: Role) -> None:
         """`role` applies if the policy has no point here yet."""

@@ -48,6 +48,16 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     scheduler.add_argument("--steps", type=positive, default=2048, help="decode steps to time")
     scheduler.set_defaults(run=_scheduler)
 
+    drafts = kinds.add_parser("speculation", help="decoding with drafts against without")
+    add_options(drafts)
+    drafts.add_argument("--batch-size", type=positives, default=[1, 8], metavar="N,...")
+    drafts.add_argument("--context", type=positive, default=2048, help="tokens before decoding")
+    drafts.add_argument("--steps", type=positive, default=64, help="decode steps to time")
+    drafts.add_argument(
+        "--force-length", type=positive, metavar="N", help="take N tokens a step, right or wrong"
+    )
+    drafts.set_defaults(run=_speculation)
+
     reuse = kinds.add_parser("reuse", help="first tokens from each tier, and the cost of misses")
     add_options(reuse)
     reuse.add_argument("--prefix", type=positive, default=32768, help="tokens that hit")
@@ -58,7 +68,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     _add_serve_flags(serve)
     serve.set_defaults(run=_serve)
 
-    for parser in (engine, scheduler, reuse, serve):
+    for parser in (engine, scheduler, drafts, reuse, serve):
         parser.add_argument("--json", action="store_true", help="one JSON object on stdout")
 
 
@@ -135,6 +145,14 @@ def _engine(args: argparse.Namespace) -> None:
     _print(
         measure(args.model, options, args.batch_size, args.context, args.steps, args.prefill), args
     )
+
+
+def _speculation(args: argparse.Namespace) -> None:
+    options = options_from(args)
+    from plait.bench.speculation import measure
+
+    shape = args.batch_size, args.context, args.steps
+    _print(measure(args.model, options, *shape, args.force_length), args)
 
 
 def _scheduler(args: argparse.Namespace) -> None:

@@ -16,6 +16,8 @@ from plait.sizes import parse_size
 Count = Annotated[int, Meta(ge=1, le=2**30)]
 Bytes = Annotated[int, Meta(ge=1, le=2**60)]
 Text = Annotated[str, Meta(min_length=1)]
+Drafts = Annotated[int, Meta(ge=1, le=15)]
+Factor = Annotated[float, Meta(ge=0, le=1e30)]
 DtypeOption = Literal["auto", "float32", "bfloat16", "float16"]
 
 
@@ -64,6 +66,21 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     max_seq_len: Annotated[Count | None, _help("tokens in a prompt and its reply")] = None
     overlap: Annotated[bool | None, _help("plan the next step while one runs")] = None
     cuda_graphs: Annotated[bool, _help("run decode steps as CUDA graphs")] = True
+
+    speculate: Annotated[Literal["mtp", "ngram"] | None, _help("what drafts tokens")] = None
+    draft_tokens: Annotated[Drafts | None, _help("at most, in a step (default: 3)")] = None
+
+    sparse_attention: Annotated[
+        Literal["skip_softmax", "rocket", "dsa"] | None, _help("the first two are inexact")
+    ] = None
+    skip_softmax_factor: Annotated[Factor, _help("over the context's length: the threshold")] = 100
+    skip_softmax_decode_factor: Annotated[Factor | None, _help("if it differs in decode")] = None
+    rocket_prompt_budget: Annotated[Count, _help("tokens of a prompt that each head keeps")] = 2048
+    rocket_window_size: Annotated[Count, _help("last tokens, which vote on the rest")] = 32
+    rocket_kernel_size: Annotated[Count, _help("neighbours that share a vote")] = 63
+    rocket_page_size: Annotated[Literal[1, 2, 4, 8, 16], _help("tokens chosen together")] = 4
+    rocket_topr: Annotated[Count, _help("dimensions of a query that choose")] = 128
+    rocket_topk: Annotated[int, Meta(ge=1, le=1024), _help("groups that a decode sees")] = 64
 
 
 FIELDS = {field.name: field for field in msgspec.structs.fields(Options)}

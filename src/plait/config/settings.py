@@ -9,9 +9,11 @@ import psutil
 from plait.cache import CacheManager, CacheSpec, Policy
 from plait.cache.memory import choose_chunk_bytes
 from plait.config.checkpoint import Checkpoint
+from plait.config.features import RocketSettings
 from plait.config.options import Options
 from plait.errors import CheckpointError, ConfigError
-from plait.scheduler.scheduler import Limits
+from plait.scheduler.limits import Limits, Pruning
+from plait.scheduler.speculation import Speculation, repeat_earlier_text
 from plait.sizes import format_size
 
 T = TypeVar("T")
@@ -22,6 +24,10 @@ _CPU_MAX_DEFAULT_BYTES = 8 << 30
 _MAX_DEFAULT_DISK_BYTES = 100 << 30
 # A part-filled page should waste only a sliver of the budget.
 _MIN_PAGES = 256
+# What a draft adds to a step, as a share of it. An MTP draft reads the output head and one layer.
+# An n-gram is free, but the step that checks it cannot overlap the next.
+_MTP_COST, _NGRAM_COST = 0.15, 0.08
+_GPU_ROW_COST, _CPU_ROW_COST = 1 / 400, 1 / 32
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,7 @@ class Settings:
     page_size: int
     depth: int
     cuda_graphs: bool
+    speculation: Speculation | None
 
 
 def resolve_device(options: Options, has_gpu: bool) -> tuple[str, str]:
@@ -89,10 +96,12 @@ def resolve_settings(
     options: Options, device: str, model_max_len: int, kv_bytes_per_token: int, reasons: Reasons
 ) -> Settings:
     gpu, usual = device == "cuda", f"the default on {device}"
+    rocket = RocketSettings.of(options)
     limits = Limits(
         reasons.choose("max_batch_size", options.max_batch_size, 256 if gpu else 64, usual),
         reasons.choose("max_batch_tokens", options.max_batch_tokens, 8192 if gpu else 1024, usual),
         reasons.choose("max_seq_len", options.max_seq_len, model_max_len, "the model's limit"),
+        Pruning(rocket.prompt_budget, rocket.window_size) if rocket else None,
     )
     if not 2 <= limits.max_seq_len <= model_max_len:
         raise ConfigError(
@@ -110,7 +119,21 @@ def resolve_settings(
     eviction = {"value": "by expected tokens saved per byte", "lru": "least recently used first"}
     reasons.choices["policy"] = options.policy, f"evicts {eviction[options.policy]}"
     overlap = reasons.choose("overlap", options.overlap, gpu, usual)
-    return Settings(limits, page_size, 2 if overlap else 1, gpu and options.cuda_graphs)
+    speculation = _resolve_speculation(options, gpu, reasons)
+    return Settings(
+        limits, page_size, 2 if overlap else 1, gpu and options.cuda_graphs, speculation
+    )
+
+
+def _resolve_speculation(options: Options, gpu: bool, reasons: Reasons) -> Speculation | None:
+    if not options.speculate:
+        return None
+    reasons.choices["speculate"] = options.speculate, "as given"
+    most = reasons.choose("draft_tokens", options.draft_tokens, 3, "fewer when they do not pay")
+    row_cost = _GPU_ROW_COST if gpu else _CPU_ROW_COST
+    if options.speculate == "ngram":
+        return Speculation(most, repeat_earlier_text, _NGRAM_COST, row_cost)
+    return Speculation(most, None, _MTP_COST, row_cost)
 
 
 def resolve_budget(options: Options, device: str, free_bytes: int, reasons: Reasons) -> int:

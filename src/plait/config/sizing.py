@@ -6,7 +6,7 @@ from typing import Any
 from plait.cache.manager import CacheManager
 from plait.config.settings import Reasons
 from plait.scheduler.capacity import Capacity
-from plait.scheduler.scheduler import Limits
+from plait.scheduler.limits import Limits
 from plait.sizes import format_size
 
 Sizing = dict[str, Any]
@@ -30,7 +30,7 @@ def sizing(
     }
     usual = sorted({min(length, limits.max_seq_len) for length in DEFAULT_LENGTHS})
     return sizes | {
-        "max_request_tokens": Capacity.of(cache, limits.max_seq_len).max_cached_len,
+        "max_request_tokens": Capacity.of(cache, limits).max_cached_len,
         "fits": [
             {"tokens": n, "requests": cache.max_sequences(n) if n <= limits.max_seq_len else 0}
             for n in lengths or usual

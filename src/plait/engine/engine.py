@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Protocol, cast, get_args
 
 from plait.cache.ops import Op, TierName, Transferred
 from plait.cache.pool import NO_IDS
+from plait.cache.spec import Ints
 from plait.engine.guides import Guides
 from plait.errors import ConfigError, RequestError
 from plait.scheduler.capacity import Capacity
@@ -18,7 +19,8 @@ from plait.scheduler.scheduler import Scheduler
 from plait.sizes import format_size, parse_size
 
 PendingResult = Callable[[], StepResult]
-PendingMasks = Callable[[], Masks]
+PendingMasks = Callable[[Ints | None], Masks]
+"""Takes the plan's drafts."""
 
 # With only transfers or grammars to wait for, this is how long a new request can go unnoticed.
 _IDLE_WAIT_SECONDS = 0.002
@@ -97,7 +99,7 @@ class Engine:
         else:
             self._apply_ops()
         if self._in_flight:
-            full = plan is None or len(self._in_flight) >= self._depth
+            full = plan is None or plan.width > 1 or len(self._in_flight) >= self._depth
             return self._collect_oldest() if full else None
         if self.cache.transfers_in_flight:
             self._collect_transfers(_IDLE_WAIT_SECONDS)
@@ -114,6 +116,8 @@ class Engine:
             "tiers": self.cache.usage(),
             "prompt_tokens": asdict(self.cache.totals),
             "generated_tokens": scheduler.generated_tokens,
+            "draft_tokens": scheduler.pacer.drafted if scheduler.pacer else 0,
+            "accepted_draft_tokens": scheduler.pacer.accepted if scheduler.pacer else 0,
             "preemptions": scheduler.preemptions,
             "running_requests": scheduler.num_running,
             "waiting_requests": scheduler.num_waiting,
@@ -175,10 +179,10 @@ class Engine:
                 refusals[request.id] = str(error)
         return refusals
 
-    def _masks(self, plan: Plan) -> Masks:
+    def _masks(self, plan: Plan, drafts: Ints | None) -> Masks:
         for earlier, result in self._in_flight:
             self.guides.follow(earlier, result())
-        return self.guides.masks(plan)
+        return self.guides.masks(plan, drafts)
 
     def _collect_oldest(self) -> Progress:
         plan, pending = self._in_flight.popleft()

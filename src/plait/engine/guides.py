@@ -1,5 +1,6 @@
 """Holds replies to their grammars: which tokens each may sample next."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 
+from plait.cache.spec import Ints
 from plait.scheduler.plan import Masks, Plan, StepResult
 from plait.scheduler.request import Request
 
@@ -18,6 +20,16 @@ class _Guide:
     matcher: LLMatcher
     length: int
     """Of the prompt and the tokens that `matcher` has had."""
+
+
+def _takes(matcher: LLMatcher, draft: int, consumed: Counter[LLMatcher]) -> bool:
+    """A finished grammar takes nothing, but goes on allowing only the end."""
+    if matcher.is_stopped():
+        return True
+    taken = bool(matcher.validate_tokens([draft])) and matcher.consume_token(draft)
+    if taken:
+        consumed[matcher] += 1
+    return taken
 
 
 class Guides:
@@ -62,24 +74,39 @@ class Guides:
 
     def follow(self, plan: Plan, result: StepResult) -> dict[int, str]:
         """Take in a step's tokens, if they are new. Returns why any grammar gave up."""
-        ends = (plan.starts + plan.counts)[plan.sampled]
+        # The position of each sequence's first new token.
+        firsts = (plan.starts + (plan.counts if plan.width == 1 else 1))[plan.sampled]
         for index, _, guide in self._among(plan):
-            if guide.length == ends[index] and not guide.matcher.is_stopped():
-                guide.matcher.consume_token(int(result.tokens[index]))
-                guide.length += 1
+            if guide.length == firsts[index]:
+                count = 1 if result.kept is None else int(result.kept[index])
+                for token in result.tokens[index * plan.width :][:count].tolist():
+                    if not guide.matcher.is_stopped():
+                        guide.matcher.consume_token(token)
+                guide.length += count
         return {
             request_id: guide.matcher.get_error().partition("\n")[0]
             for _, request_id, guide in self._among(plan)
             if guide.matcher.is_error()
         }
 
-    def masks(self, plan: Plan) -> Masks:
-        """Every earlier plan must have been followed."""
-        guided = list(self._among(plan))
-        allowed = allocate_token_bitmask(len(guided), self.vocabulary.vocab_size)
-        matchers = [(guide.matcher, row) for row, (_, _, guide) in enumerate(guided)]
-        fill_next_token_bitmask_par(self._workers, matchers, allowed)
-        return Masks(np.array([index for index, _, _ in guided], np.int32), allowed)
+    def masks(self, plan: Plan, drafts: Ints | None) -> Masks:
+        """Every earlier plan must have been followed. Past a forbidden draft, anything goes."""
+        guided, width = list(self._among(plan)), plan.width
+        allowed = allocate_token_bitmask(len(guided) * width, self.vocabulary.vocab_size)
+        going = [(at * width, index, guide.matcher) for at, (index, _, guide) in enumerate(guided)]
+        consumed: Counter[LLMatcher] = Counter()
+        for step in range(width):
+            rows = [(matcher, first + step) for first, _, matcher in going]
+            fill_next_token_bitmask_par(self._workers, rows, allowed)
+            if drafts is None or step == width - 1:
+                break
+            going = [one for one in going if _takes(one[2], int(drafts[one[1], step]), consumed)]
+            if not going:
+                break
+        for matcher, count in consumed.items():
+            matcher.rollback(count)
+        places = np.array([index for index, _, _ in guided])[:, None] * width + np.arange(width)
+        return Masks(places.ravel(), allowed)
 
     def close(self) -> None:
         self._compiler.shutdown(wait=False, cancel_futures=True)

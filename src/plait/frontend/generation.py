@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from plait.frontend.chat.reply_parser import Expected
 from plait.frontend.outputs import RequestOutput
@@ -76,8 +76,9 @@ class OpenReplies:
         for request_id, (first, logprobs) in progress.scores.items():
             if (one := self.by_id.get(request_id)) and one.generation.scores is not None:
                 one.generation.scores.add(first, logprobs)
-        pairs = zip(progress.request_ids.tolist(), progress.tokens.tolist(), strict=True)
-        for row, (request_id, token_id) in enumerate(pairs):
+        ids: list[Any] = [*progress.request_ids.tolist(), None]
+        for row, token_id in enumerate(progress.tokens.tolist()):
+            request_id = ids[row]
             one = self.by_id.get(request_id)
             if one is None or request_id in progress.failed:
                 continue
@@ -86,7 +87,8 @@ class OpenReplies:
                 reply.output.reuse = progress.reuse[request_id]
             if progress.logprobs is not None:
                 reply.push_logprobs(token_id, progress.logprobs, row)
-            reply.push(token_id, progress.finished.get(request_id))
+            is_last = ids[row + 1] != request_id
+            reply.push(token_id, progress.finished.get(request_id) if is_last else None)
             ended = reply.output.finish_reason is not None
             if ended:
                 del self.by_id[request_id]

@@ -29,6 +29,32 @@ class HeadNorms(NamedTuple):
     eps: float
 
 
+class Skipping(NamedTuple):
+    """Skip-softmax (arXiv 2512.12087), with a factor for each kind of sequence.
+
+    A tile of context is left out if, for each query of a block, its largest weight is below
+    `min(1, factor / context length)` times the largest so far.
+    """
+
+    prefill: float
+    decode: float
+    tiles: Tensor
+    """Two int64 counters to add to: tiles seen, and tiles skipped."""
+
+
+class Selection(NamedTuple):
+    """A decode past `dense_tokens` sees `num_groups` runs of `group_tokens`: its own, and the best.
+
+    A run's score is the sum, over dimensions, of the largest `probe * key` among its tokens.
+    """
+
+    probes: Tensor
+    """[decodes, KV heads, size], in float32."""
+    dense_tokens: int
+    group_tokens: int
+    num_groups: int
+
+
 class DeltaGates(NamedTuple):
     """A token's log decay is `-rate * softplus(decay + bias)`; it writes `sigmoid(write)`."""
 
@@ -114,20 +140,42 @@ class Kernels(Protocol):
         """Normalise and rotate [tokens, heads, size]. Store keys and values; return queries.
 
         `rotations` is [positions, rotated size]: the cosines, then the sines. The rotated size
-        may be 0, and values may have a size of their own.
+        may be 0, and values have a size of their own, which may be 0 too.
         """
 
     def paged_attention(
-        self, query: Tensor, pages: KvPages, scale: float, gate: Tensor | None, layout: Layout
+        self,
+        query: Tensor,
+        pages: KvPages,
+        scale: float,
+        gate: Tensor | None,
+        layout: Layout,
+        sparsity: Skipping | Selection | None = None,
     ) -> Tensor:
         """Causal attention over stored tokens, this step's included, times `sigmoid(gate)`."""
 
     def latent_attention(
-        self, query: Tensor, latent_query: Tensor, pages: KvPages, scale: float, layout: Layout
+        self,
+        query: Tensor,
+        latent_query: Tensor,
+        pages: KvPages,
+        scale: float,
+        layout: Layout,
+        chosen: Tensor | None = None,
     ) -> Tensor:
         """Causal attention with one KV head, whose values are also part of its keys.
 
-        A score is `query . key + latent_query . value`.
+        A score is `query . key + latent_query . value`. A token sees only those that
+        `choose_tokens` has `chosen` for it.
+        """
+
+    def choose_tokens(
+        self, query: Tensor, shares: Tensor, keys: Tensor, count: int, layout: Layout
+    ) -> Tensor:
+        """For each token, the positions up to its own with the best `shares . relu(query . key)`.
+
+        `query` is [tokens, heads, size], and `keys` are pages with one head. The result is
+        [tokens, count] in int32. Where there are fewer positions, those come first.
         """
 
     def causal_conv(

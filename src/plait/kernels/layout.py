@@ -1,6 +1,6 @@
 """Where a step's tokens and states are: planned once on the host, read by every layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,6 +13,14 @@ from plait.cache.spec import Ints
 PIECE_TOKENS = 64
 QUERY_TILE_TOKENS = 128
 SPLIT_UNIT_TOKENS = 64
+MAX_INDEX_SCORES = 1 << 24
+"""An indexer takes as many queries at a time as keep its scores under this."""
+
+
+def attention_tiles(page_size: int, dtype: torch.dtype) -> tuple[int, int]:
+    """Queries and context tokens that prefill attention takes at a time."""
+    # float32 products run without tensor cores, where large tiles only spill.
+    return (32, min(page_size, 32)) if dtype == torch.float32 else (QUERY_TILE_TOKENS, page_size)
 
 
 class Prefill(NamedTuple):
@@ -29,16 +37,22 @@ class Prefill(NamedTuple):
 
 @dataclass
 class Layout:
-    """Tokens are packed: one for each decode sequence, then each prefill's run. All int32.
+    """Tokens are packed: `width` for each decode sequence, then each prefill's run. All int32.
 
     A source of 0 starts from a zero state. A target of 0 marks a sequence whose output nobody
     reads: a kernel may skip it, but must still write finite values.
+
+    A step wider than 1 checks drafts, and has no prefills. Recurrent kernels run twice for it:
+    without `kept` they give outputs and write no state, and with it they do the reverse.
     """
 
     page_table: Tensor
     num_decodes: int
+    """In tokens."""
+    longest: int
+    """No context is longer."""
     positions: Tensor
-    """Per token."""
+    """Per token: its place among its row's stored tokens."""
     rows: Tensor
     """Per token: its row of the page table."""
     sources: Tensor
@@ -58,6 +72,25 @@ class Layout:
     """
     query_tiles: Tensor
     """Prefills, cut for attention, as (first token, length), longest context first."""
+    rotations_at: Tensor | None = None
+    """Per token: its position in the text, if pruning can make that differ."""
+    width: int = 1
+    kept: Tensor | None = None
+    """Per decode sequence: the tokens that its state takes in."""
+
+    @property
+    def num_stepped(self) -> int:
+        """Decode sequences."""
+        return self.num_decodes // self.width
+
+    @property
+    def text_positions(self) -> Tensor:
+        return self.positions if self.rotations_at is None else self.rotations_at
+
+    def advanced(self, count: int) -> "Layout":
+        """Decodes, `count` tokens further on. The same splits will do."""
+        rotations_at = None if self.rotations_at is None else self.rotations_at + count
+        return replace(self, positions=self.positions + count, rotations_at=rotations_at)
 
     @property
     def num_prefills(self) -> int:

@@ -67,5 +67,8 @@ class Attention(Layer):
         query = step.kernels.rotate_and_store(
             query, key, value, norms, self.rope.rotations, pages, step.layout
         )
-        mixed = step.kernels.paged_attention(query, pages, self.scale, gate, step.layout)
+        sparsity = (
+            step.sparse.prepare(query, pages, self.scale, step.layout) if step.sparse else None
+        )
+        mixed = step.kernels.paged_attention(query, pages, self.scale, gate, step.layout, sparsity)
         return self.out(mixed.flatten(1), step)

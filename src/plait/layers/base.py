@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from plait.cache.spec import CacheArray
 from plait.kernels.interface import Kernels
 from plait.kernels.layout import Layout
+from plait.layers.sparse import Sparse
 
 
 class Step(NamedTuple):
@@ -17,6 +18,15 @@ class Step(NamedTuple):
 
     kernels: Kernels
     layout: Layout
+    sparse: Sparse | None
+    replays: list[Callable[[Layout], Tensor]]
+    """The recurrent kernels of a step with drafts, to run again once acceptance is known."""
+
+    def recur(self, kernel: Callable[[Layout], Tensor]) -> Tensor:
+        """The kernel's inputs must stay as they are for the rest of the step."""
+        if self.layout.width > 1:
+            self.replays.append(kernel)
+        return kernel(self.layout)
 
 
 Quantization = Literal["block-scaled FP8", "per-tensor FP8", "NVFP4"]

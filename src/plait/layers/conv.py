@@ -1,5 +1,7 @@
 """Short causal convolutions: as a part of other mixers, and as LFM2's own mixer."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -23,7 +25,8 @@ class CausalConv(nn.Module):
         return weights if self.bias is None else weights | {"bias": Weight(self.bias)}
 
     def forward(self, x: Tensor, states: Tensor, step: Step) -> Tensor:
-        return step.kernels.causal_conv(x, self.taps, states, step.layout, self.bias, self.silu)
+        kernel = step.kernels.causal_conv
+        return step.recur(partial(kernel, x, self.taps, states, bias=self.bias, silu=self.silu))
 
 
 class GatedConv(Layer):

@@ -1,6 +1,7 @@
 """Gated delta net (arXiv 2412.06464): a short convolution, then the gated delta rule."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -92,14 +93,14 @@ class GatedDeltaNet(Layer):
         qkv, gate, write, decay = self.project(x, step).split(self.sizes, dim=-1)
         qkv = self.conv(qkv, self.cache["conv"], step)
         query, key, value = qkv.split(shape.sections, dim=-1)
-        mixed = kernels.gated_delta_rule(
+        rule = partial(
+            kernels.gated_delta_rule,
             query.unflatten(1, (shape.key_heads, -1)),
             key.unflatten(1, (shape.key_heads, -1)),
             value.unflatten(1, (shape.value_heads, -1)),
             DeltaGates(decay, write, self.rate, self.rate_bias),
             self.cache["recurrent"],
-            step.layout,
         )
         gate = gate.unflatten(1, (shape.value_heads, -1))
-        mixed = kernels.gated_rms_norm(mixed, gate, self.norm.gain, self.norm.eps)
+        mixed = kernels.gated_rms_norm(step.recur(rule), gate, self.norm.gain, self.norm.eps)
         return self.out(mixed.flatten(1), step)

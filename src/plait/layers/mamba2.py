@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -81,14 +82,15 @@ class Mamba2(Layer):
         gate, inputs, time = self.project(x, step).split(self.sizes, dim=-1)
         inputs = self.conv(inputs, self.cache["conv"], step)
         value, key, query = inputs.split(self.shape.sections, dim=-1)
-        mixed = step.kernels.selective_scan(
+        scan = partial(
+            step.kernels.selective_scan,
             query.unflatten(1, by_group),
             key.unflatten(1, by_group),
             value.unflatten(1, (self.shape.heads, -1)),
             ScanGates(time, self.rate, self.time_bias, self.skip, self.min_step, self.max_step),
             self.cache["recurrent"],
-            step.layout,
-        ).flatten(1)
+        )
+        mixed = step.recur(scan).flatten(1)
         if self.norm is None:
             return self.out(mixed.mul_(F.silu(gate)), step)
         mixed, gate, gain = (part.unflatten(-1, by_group) for part in (mixed, gate, self.norm.gain))

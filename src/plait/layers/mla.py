@@ -8,6 +8,7 @@ from torch import Tensor
 from plait.cache.spec import CacheArray, Kind
 from plait.kernels.interface import KvPages
 from plait.layers.base import Layer, Step, Weight, placeholder, prefixed
+from plait.layers.indexer import Indexer
 from plait.layers.linear import Linear
 from plait.layers.norm import RmsNorm
 from plait.layers.rope import Rope
@@ -47,9 +48,10 @@ class LatentAttention(Layer):
         kv_dtype: str,
         *,
         interleaved: bool,
+        indexer: Indexer | None = None,
     ) -> None:
         super().__init__()
-        self.shape, self.rope, self.kv_dtype = shape, rope, kv_dtype
+        self.shape, self.rope, self.kv_dtype, self.indexer = shape, rope, kv_dtype, indexer
         head_size, stored = shape.plain_size + shape.rotated_size, shape.rank + shape.rotated_size
         queries, rank = shape.heads * head_size, shape.query_rank
         self.scale = head_size**-0.5 * rope.latent_sharpening
@@ -69,7 +71,8 @@ class LatentAttention(Layer):
 
     def cache_arrays(self) -> list[CacheArray]:
         sizes = {"keys": self.shape.rotated_size, "values": self.shape.rank}
-        return [CacheArray(name, Kind.PAGE, (1, sizes[name]), self.kv_dtype) for name in sizes]
+        arrays = [CacheArray(name, Kind.PAGE, (1, sizes[name]), self.kv_dtype) for name in sizes]
+        return [*arrays, self.indexer.cache_array] if self.indexer else arrays
 
     def weights(self) -> dict[str, Weight]:
         weights = self.project.weights() | self.out.weights()
@@ -78,13 +81,16 @@ class LatentAttention(Layer):
         if self.query_norm and self.query_up:
             weights |= prefixed("q_a_layernorm", self.query_norm.weights())
             weights |= self.query_up.weights()
-        return weights
+        return weights | (prefixed("indexer", self.indexer.weights()) if self.indexer else {})
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
-        shape, pages = self.shape, KvPages(**self.cache)
+        shape, pages, chosen = self.shape, KvPages(self.cache["keys"], self.cache["values"]), None
         query, stored = self.project.parts(x, step)
         if self.query_norm and self.query_up:
-            query = self.query_up(self.query_norm(query.contiguous(), step), step)
+            narrow = self.query_norm(query.contiguous(), step)
+            query = self.query_up(narrow, step)
+            if self.indexer:
+                chosen = self.indexer(x, narrow, self.cache["index_keys"], step)
         plain, query = query.unflatten(1, (shape.heads, -1)).tensor_split([shape.plain_size], -1)
         latent, key = stored.tensor_split([shape.rank], dim=-1)
         latent = self.norm(latent.contiguous(), step)
@@ -93,7 +99,9 @@ class LatentAttention(Layer):
         )
         to_keys, to_values = self.expand.tensor_split([shape.plain_size], dim=1)
         latent_query = _by_head(plain, to_keys)
-        mixed = step.kernels.latent_attention(query, latent_query, pages, self.scale, step.layout)
+        mixed = step.kernels.latent_attention(
+            query, latent_query, pages, self.scale, step.layout, chosen
+        )
         return self.out(_by_head(mixed, to_values.mT).flatten(1), step)
 
 

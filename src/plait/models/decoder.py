@@ -1,6 +1,6 @@
 """The decoder that every family shares: embedding, residual blocks, final norm, output head."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from plait.cache.spec import CacheArray
-from plait.layers.base import Layer, Step, Weight, placeholder, prefixed, prefixed_arrays
+from plait.layers.base import Step, Weight, placeholder, prefixed_arrays
 from plait.layers.norm import RmsNorm
 from plait.layers.rope import Rope
+from plait.models.blocks import Block, Stack
+from plait.models.mtp import MtpHead
 
 
 @dataclass(frozen=True)
@@ -18,19 +20,6 @@ class Dtypes:
     model: torch.dtype
     state: str
     kv: str
-
-
-class Block(nn.Module):
-    """`x + layer(norm(x))`. The two names are those of the parts in a checkpoint."""
-
-    def __init__(self, norm_name: str, norm: RmsNorm, name: str, layer: Layer) -> None:
-        super().__init__()
-        self.norm_name, self.norm = norm_name, norm
-        self.name, self.layer = name, layer
-
-    def weights(self) -> dict[str, Weight]:
-        norm = prefixed(self.norm_name, self.norm.weights())
-        return norm | prefixed(self.name, self.layer.weights())
 
 
 class Decoder(nn.Module):
@@ -49,10 +38,10 @@ class Decoder(nn.Module):
         super().__init__()
         self.embedding = placeholder(vocab_size, len(norm.gain), dtype=dtype)
         self.own_head = None if tied_head else placeholder(*self.embedding.shape, dtype=dtype)
-        self.blocks = blocks
-        # Registers the blocks' weights; `blocks` itself keeps their type.
-        self._registered = nn.ModuleList(blocks)
-        self.norm, self.rope = norm, rope
+        self.stack, self.rope = Stack(blocks, "model.norm", norm), rope
+        self.mtp: MtpHead | None = None
+        self.make_mtp: Callable[[], MtpHead] | None = None
+        """Set by a family whose checkpoints may have a head."""
         self.embedding_multiplier = 1.0
         self.unused: tuple[str, ...] = ()
         """Like `Family.unused`, for prefixes that depend on the config."""
@@ -60,6 +49,10 @@ class Decoder(nn.Module):
     @property
     def head(self) -> Tensor:
         return self.embedding if self.own_head is None else self.own_head
+
+    @property
+    def blocks(self) -> list[Block]:
+        return self.stack.blocks + (self.mtp.stack.blocks if self.mtp else [])
 
     @property
     def weight_bytes(self) -> int:
@@ -74,9 +67,7 @@ class Decoder(nn.Module):
         # experts. A large random embedding keeps tokens apart, unless it is also the head.
         spread = 0.02 if self.own_head is None else 16.0
         weights = {"model.embed_tokens.weight": Weight(self.embedding, dummy_std=spread)}
-        for block in self.blocks:
-            weights |= block.weights()
-        weights |= prefixed("model.norm", self.norm.weights())
+        weights |= self.stack.weights() | (self.mtp.weights() if self.mtp else {})
         if self.own_head is not None:
             weights["lm_head.weight"] = Weight(self.own_head)
         return weights
@@ -94,9 +85,13 @@ class Decoder(nn.Module):
 
     def forward(self, tokens: Tensor, step: Step) -> Tensor:
         """The final hidden states."""
-        x, update = F.embedding(tokens, self.embedding), None
-        if self.embedding_multiplier != 1:
-            x *= self.embedding_multiplier
-        for block in self.blocks:
-            update = block.layer(block.norm(x, step, update), step)
-        return self.norm(x, step, update)
+        return self.stack(self._embedded(tokens), step)
+
+    def look_ahead(self, following: Tensor, hidden: Tensor, step: Step) -> Tensor:
+        """From final hidden states and the token after each, to those of that token, as guessed."""
+        assert self.mtp is not None
+        return self.mtp(self._embedded(following), hidden, step)
+
+    def _embedded(self, tokens: Tensor) -> Tensor:
+        x = F.embedding(tokens, self.embedding)
+        return x if self.embedding_multiplier == 1 else x.mul_(self.embedding_multiplier)

@@ -1,9 +1,11 @@
-"""DeepSeek-V3 and R1: latent attention, and experts in all but the first layers."""
+"""DeepSeek-V3, R1 and V3.2: latent attention, and experts in all but the first layers."""
 
 from collections.abc import Callable
 from functools import partial
 
+from plait.errors import CheckpointError
 from plait.layers.base import Layer
+from plait.layers.indexer import Indexer, IndexShape
 from plait.layers.mla import LatentAttention, LatentShape
 from plait.layers.mlp import Mlp
 from plait.layers.moe import ExpertShape, Moe
@@ -14,9 +16,11 @@ from plait.models.family import (
     Config,
     Family,
     grouped_routing_from,
+    layer_blocks,
     pre_norm_decoder,
     require,
 )
+from plait.models.mtp import MtpHead, MtpNames
 
 
 def deepseek_stack(
@@ -36,12 +40,20 @@ def deepseek_stack(
     decoder = pre_norm_decoder(
         config, dtypes, rope, norm, lambda _: ("self_attn", attention()), mlp
     )
-    # The multi-token-prediction layer is stored as one more layer.
-    decoder.unused = (f"model.layers.{config.num_hidden_layers}.",)
+    # The MTP head is stored as one more layer, with copies of the embedding and the output head.
+    depth = config.num_hidden_layers
+    at = f"model.layers.{depth}"
+
+    def make_mtp() -> MtpHead:
+        names = (f"{at}.{name}" for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))
+        blocks = layer_blocks(at, partial(norm, width), ("self_attn", attention()), mlp(depth))
+        return MtpHead(MtpNames(*names), blocks, norm, dtype)
+
+    decoder.unused, decoder.make_mtp = (f"{at}.",), make_mtp
     return decoder
 
 
-def _build(config: Config, dtypes: Dtypes) -> Decoder:
+def _build(config: Config, dtypes: Dtypes, *, indexed: bool = False) -> Decoder:
     require(config, "attention_bias", False)
     rope = Rope(config.rope_parameters, config.qk_rope_head_dim, config.max_position_embeddings)
     shape = LatentShape(
@@ -53,11 +65,36 @@ def _build(config: Config, dtypes: Dtypes) -> Decoder:
         config.v_head_dim,
     )
 
-    def attention() -> Layer:
-        width, interleaved = config.hidden_size, config.rope_interleave
-        return LatentAttention(width, shape, rope, dtypes.model, dtypes.kv, interleaved=interleaved)
+    width, types = config.hidden_size, (dtypes.model, dtypes.kv)
 
+    def indexer() -> Indexer:
+        own = IndexShape(config.index_n_heads, config.index_head_dim, config.index_topk)
+        if not shape.query_rank or own.size < shape.rotated_size:
+            raise CheckpointError(
+                "The indexer needs q_lora_rank, and an index_head_dim of qk_rope_head_dim or more."
+            )
+        return Indexer(width, shape.query_rank, own, rope, *types)
+
+    def attention() -> Layer:
+        return LatentAttention(
+            width,
+            shape,
+            rope,
+            *types,
+            interleaved=indexed or config.rope_interleave,
+            indexer=indexer() if indexed else None,
+        )
+
+    if indexed:
+        dense = min(config.first_k_dense_replace, config.num_hidden_layers)
+        usual = ["dense"] * dense + ["sparse"] * (config.num_hidden_layers - dense)
+        require(config, "mlp_layer_types", usual)
+        require(config, "mlp_bias", False)
     return deepseek_stack(config, dtypes, rope, attention)
 
 
 DEEPSEEK_V3 = Family(_build)
+DEEPSEEK_V32 = Family(
+    partial(_build, indexed=True),
+    layer_kinds={"layer_types": ("indexed_attention", "deepseek_sparse_attention")},
+)

@@ -11,7 +11,8 @@ from plait.layers.base import Layer
 from plait.layers.mamba2 import MambaShape
 from plait.layers.norm import RmsNorm
 from plait.layers.rope import Rope
-from plait.models.decoder import Block, Decoder, Dtypes
+from plait.models.blocks import Block
+from plait.models.decoder import Decoder, Dtypes
 
 Config = Any
 """A transformers config, with every old spelling already translated."""
@@ -109,6 +110,17 @@ def grouped_routing_from(config: Config) -> Routing:
     )
 
 
+def layer_blocks(
+    at: str, norm: Callable[[], RmsNorm], mixer: tuple[str, Layer], mlp: tuple[str, Layer]
+) -> list[Block]:
+    """Each part comes with its name; "" if its weights sit directly under the layer's, `at`."""
+    parts = {"input_layernorm": mixer, "post_attention_layernorm": mlp}
+    return [
+        Block(f"{at}.{norm_name}", norm(), f"{at}.{name}".rstrip("."), layer)
+        for norm_name, (name, layer) in parts.items()
+    ]
+
+
 def pre_norm_decoder(
     config: Config,
     dtypes: Dtypes,
@@ -117,18 +129,11 @@ def pre_norm_decoder(
     mixer: Callable[[int], tuple[str, Layer]],
     mlp: Callable[[int], tuple[str, Layer]],
 ) -> Decoder:
-    """The usual stack: each layer is a mixer and then an MLP, both behind a norm.
-
-    `mixer` and `mlp` also give the part's name; "" if its weights sit directly under the layer's.
-    """
+    """The usual stack: each layer is a mixer and then an MLP, both behind a norm."""
     require(config, "hidden_act", "silu", "swish")
     blocks, width = [], config.hidden_size
     for index in range(config.num_hidden_layers):
         at = f"model.layers.{index}"
-        for norm_name, part in (("input_layernorm", mixer), ("post_attention_layernorm", mlp)):
-            name, layer = part(index)
-            blocks.append(
-                Block(f"{at}.{norm_name}", norm(width), f"{at}.{name}".rstrip("."), layer)
-            )
+        blocks += layer_blocks(at, lambda: norm(width), mixer(index), mlp(index))
     tied = config.tie_word_embeddings
     return Decoder(config.vocab_size, blocks, norm(width), rope, dtypes.model, tied_head=tied)

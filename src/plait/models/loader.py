@@ -51,6 +51,11 @@ def find_weights(decoder: Decoder, family: Family, files: list[Path]) -> dict[st
         scales = name + _SCALES
         if found[name].dtype == _FP8_TYPE and scales in found and scales not in wanted:
             found[name] = found[name]._replace(scales=found.pop(scales))
+    if decoder.mtp and not decoder.mtp.weights().keys() & found.keys():
+        raise CheckpointError(
+            f"--speculate mtp needs an MTP head, and this checkpoint has none: it lacks "
+            f"{decoder.mtp.names.projection}.weight. ngram needs no head."
+        )
     tied_head = found.pop("lm_head.weight", None) if decoder.own_head is None else None
     problems = [
         _listed("lacks", [name for name in wanted if name not in found]),

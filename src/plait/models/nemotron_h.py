@@ -7,7 +7,8 @@ from plait.layers.mamba2 import Mamba2, MambaShape
 from plait.layers.mlp import Mlp
 from plait.layers.moe import ExpertShape, Moe
 from plait.layers.norm import RmsNorm
-from plait.models.decoder import Block, Decoder, Dtypes
+from plait.models.blocks import Block
+from plait.models.decoder import Decoder, Dtypes
 from plait.models.family import (
     Config,
     Family,

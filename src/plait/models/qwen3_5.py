@@ -15,12 +15,16 @@ from plait.models.family import (
     Config,
     Family,
     attention_from,
+    layer_blocks,
     pre_norm_decoder,
     require,
     require_multiple,
     rope_from,
     top_k_of,
 )
+from plait.models.mtp import MtpHead, MtpNames
+
+_MTP_NAMES = MtpNames("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
 
 
 def _dense(config: Config, dtypes: Dtypes, index: int) -> Layer:
@@ -66,11 +70,21 @@ def _build(
             return "linear_attn", GatedDeltaNet(
                 width, shape, eps, dtypes.model, dtypes.state, interleaved=interleaved
             )
+        return attention()
+
+    def attention() -> tuple[str, Layer]:
         return "self_attn", attention_from(config, rope, dtypes, head_norm=norm, gated=True)
 
-    return pre_norm_decoder(
+    def make_mtp() -> MtpHead:
+        last = mlp(config, dtypes, config.num_hidden_layers - 1)
+        blocks = layer_blocks("mtp.layers.0", partial(norm, width), attention(), ("mlp", last))
+        return MtpHead(_MTP_NAMES, blocks, norm, dtypes.model)
+
+    decoder = pre_norm_decoder(
         config, dtypes, rope, norm, mixer, lambda index: ("mlp", mlp(config, dtypes, index))
     )
+    decoder.make_mtp = make_mtp
+    return decoder
 
 
 QWEN3_5 = Family(

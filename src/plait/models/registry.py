@@ -7,7 +7,7 @@ from transformers import AutoConfig
 from plait.config.checkpoint import Checkpoint
 from plait.errors import CheckpointError
 from plait.models.decoder import Decoder, Dtypes
-from plait.models.deepseek_v3 import DEEPSEEK_V3
+from plait.models.deepseek_v3 import DEEPSEEK_V3, DEEPSEEK_V32
 from plait.models.falcon_h1 import FALCON_H1
 from plait.models.family import Config, Family
 from plait.models.glm4_moe import GLM4_MOE
@@ -21,6 +21,7 @@ from plait.models.sizes import check_sizes
 
 FAMILIES: dict[str, Family] = {
     "deepseek_v3": DEEPSEEK_V3,
+    "deepseek_v32": DEEPSEEK_V32,
     "falcon_h1": FALCON_H1,
     "glm4_moe": GLM4_MOE,
     "granitemoehybrid": GRANITE_HYBRID,
@@ -45,15 +46,23 @@ def family_of(checkpoint: Checkpoint) -> Family:
     return FAMILIES[model_type]
 
 
-def build_decoder(checkpoint: Checkpoint, dtypes: Dtypes, *, sizing_only: bool = False) -> Decoder:
+def build_decoder(
+    checkpoint: Checkpoint, dtypes: Dtypes, *, sizing_only: bool = False, mtp: bool = False
+) -> Decoder:
     """The model's structure, with no memory behind it. Needs only config.json.
 
     With `sizing_only`, weight formats that cannot be run are accepted if their size is known.
+    With `mtp`, it has an MTP head if the config allows for one.
     """
     family, scheme = family_of(checkpoint), scheme_of(checkpoint, sizing_only)
     _check_layer_kinds(checkpoint, family)
     check_sizes(checkpoint)
     decoder = family.build(_text_config(checkpoint), dtypes)
+    heads = checkpoint.setting("mtp_num_hidden_layers", "num_nextn_predict_layers")
+    if mtp and decoder.make_mtp and heads != 0:
+        if checkpoint.setting("mtp_use_dedicated_embeddings"):
+            raise CheckpointError("An MTP head with mtp_use_dedicated_embeddings is not supported.")
+        decoder.mtp = decoder.make_mtp()
     if scheme:
         quantize(decoder, family, scheme)
     return decoder

@@ -10,6 +10,7 @@ _KEYS_BY_LEAST = {
         vocab_size hidden_size num_hidden_layers max_position_embeddings
         num_attention_heads num_key_value_heads head_dim full_attention_interval
         q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim
+        index_n_heads index_head_dim index_topk
         linear_num_key_heads linear_num_value_heads linear_key_head_dim linear_value_head_dim
         mamba_n_heads mamba_n_groups mamba_d_head mamba_d_state mamba_d_ssm mamba_expand
         mamba_num_heads n_groups mamba_head_dim ssm_state_size

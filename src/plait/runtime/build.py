@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from plait.config.checkpoint import Checkpoint
+from plait.config.features import RocketSettings, skip_factors
 from plait.config.options import Options
 from plait.config.settings import (
     make_cache,
@@ -21,7 +22,8 @@ from plait.errors import ConfigError
 from plait.frontend.tokenizer import Tokenizer
 from plait.frontend.vocabulary import load_vocabulary
 from plait.kernels import reference
-from plait.kernels.interface import Kernels
+from plait.kernels.interface import Kernels, Skipping
+from plait.layers.sparse import Rocket, SkipSoftmax
 from plait.models import loader
 from plait.models.registry import family_of
 from plait.runtime.arena import Arena
@@ -51,9 +53,7 @@ def build_engine(checkpoint: Checkpoint, options: Options) -> Built:
         executor = _start_executor(checkpoint, options, design)
         on_failure.callback(executor.close)
         if folder:
-            name = fingerprint(
-                checkpoint, design.spec, design.precision, options.load_format == "dummy"
-            )
+            name = fingerprint(checkpoint, design.spec, design.precision, options)
             executor.mover.disk = DiskStore(folder, design.spec, name)
         built = _start_cache(executor, options, design, checkpoint)
         on_failure.pop_all()
@@ -83,7 +83,17 @@ def _start_executor(checkpoint: Checkpoint, options: Options, design: Design) ->
         found = loader.find_weights(decoder, family_of(checkpoint), checkpoint.weight_files())
         decoder.allocate(device, limits.max_seq_len)
         loader.load_weights(decoder, found)
-    return LocalExecutor(decoder, kernels, Arena(design.spec, device, total_bytes), limits)
+    arena = Arena(design.spec, device, total_bytes)
+    return LocalExecutor(decoder, kernels, arena, design.settings, _sparse(options, device))
+
+
+def _sparse(options: Options, device: torch.device) -> SkipSoftmax | Rocket | None:
+    if rocket := RocketSettings.of(options):
+        return Rocket(rocket)
+    if options.sparse_attention != "skip_softmax":
+        return None
+    tiles = torch.zeros(2, dtype=torch.int64, device=device)
+    return SkipSoftmax(Skipping(*skip_factors(options), tiles))
 
 
 def _start_cache(
@@ -93,7 +103,7 @@ def _start_cache(
     if settings.cuda_graphs:
         executor.capture_graphs()
     if executor.device.type == "cuda":
-        executor.reserve_bytes = warm_up(executor, settings.limits)
+        executor.reserve_bytes = warm_up(executor, settings)
     room = executor.max_budget_bytes
     budget_bytes = resolve_budget(options, executor.device.type, room("device"), reasons)
     lower = resolve_lower_budgets(options, room("host"), room("disk"), reasons)
@@ -104,7 +114,7 @@ def _start_cache(
     # Takes the memory now, so that a shortage shows at start and not under load.
     executor.apply(cache.take_ops())
     executor.settle()
-    scheduler = Scheduler(cache, settings.limits)
+    scheduler = Scheduler(cache, settings.limits, settings.speculation)
     summary = sizing_lines(sizing(cache, settings.limits, design.decoder.weight_bytes, reasons))
     info = EngineInfo(len(design.decoder.head), scheduler.capacity, summary)
     guides = Guides(

@@ -6,8 +6,13 @@ import torch
 
 from plait.cache.spec import CacheSpec
 from plait.config.checkpoint import Checkpoint
+from plait.config.features import Traits, conflict
 from plait.config.options import Options
 from plait.config.settings import Precision, Reasons, Settings, resolve_precision, resolve_settings
+from plait.errors import ConfigError
+from plait.layers.attention import Attention
+from plait.layers.indexer import Indexer
+from plait.layers.mla import LatentAttention
 from plait.models.decoder import Decoder, Dtypes
 from plait.models.registry import build_decoder
 
@@ -21,6 +26,13 @@ class Design:
     reasons: Reasons
 
 
+def traits_of(decoder: Decoder) -> Traits:
+    kinds = {type(module) for module in decoder.stack.modules()}
+    return Traits(
+        Attention in kinds, LatentAttention in kinds, Indexer in kinds, decoder.mtp is not None
+    )
+
+
 def design_engine(checkpoint: Checkpoint, options: Options, *, sizing_only: bool = False) -> Design:
     """With `sizing_only` nothing will run, so a GPU is assumed unless a CPU is asked for."""
     reasons, has_gpu = Reasons(), sizing_only or torch.cuda.is_available()
@@ -28,10 +40,17 @@ def design_engine(checkpoint: Checkpoint, options: Options, *, sizing_only: bool
     if sizing_only and options.device == "auto":
         reasons.choose("device", None, precision.device, "sizing assumes a GPU")
     dtypes = Dtypes(getattr(torch, precision.dtype), precision.state_dtype, precision.kv_dtype)
-    decoder = build_decoder(checkpoint, dtypes, sizing_only=sizing_only)
+    decoder = build_decoder(
+        checkpoint, dtypes, sizing_only=sizing_only, mtp=options.speculate == "mtp"
+    )
     arrays = decoder.cache_arrays()
     kv_bytes_per_token = CacheSpec(arrays).kv_bytes_per_token
     settings = resolve_settings(
         options, precision.device, decoder.rope.max_positions, kv_bytes_per_token, reasons
     )
+    traits = traits_of(decoder)
+    if why := conflict(options, traits, settings.limits.max_batch_tokens):
+        raise ConfigError(why)
+    if traits.indexer or options.sparse_attention:
+        reasons.choose("sparse_attention", options.sparse_attention, "dsa", "it has an indexer")
     return Design(precision, settings, decoder, CacheSpec(arrays, settings.page_size), reasons)

@@ -1,29 +1,30 @@
 """Runs plans on one device."""
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from plait.cache.ops import Op, TierName, Transferred
 from plait.cache.pool import NO_IDS
 from plait.cache.spec import Kind
+from plait.config.settings import Settings
 from plait.engine.engine import PendingMasks, PendingResult
 from plait.kernels.interface import Kernels
-from plait.kernels.layout import Layout, plan_layout
-from plait.layers.base import Step
+from plait.layers.sparse import Pruned, Rocket, SkipSoftmax
 from plait.models.decoder import Decoder
 from plait.runtime.arena import Arena
-from plait.runtime.graphs import DecodeGraphs
+from plait.runtime.graphs import DecodeGraphs, Phases
+from plait.runtime.inputs import Inputs
+from plait.runtime.passes import Pass, Workspace
 from plait.runtime.sampler import Sampler
 from plait.runtime.scoring import score
 from plait.runtime.stores.mover import Mover
 from plait.runtime.transfer import download, upload
-from plait.scheduler.plan import Logprobs, Plan, StepResult
-from plait.scheduler.scheduler import Limits
+from plait.scheduler.plan import Logprobs, Masks, Plan, StepResult
+from plait.scheduler.speculation import MAX_VERIFIED_TOKENS
 
 # Decode attention aims for this many programs on each multiprocessor.
 _PROGRAMS_PER_SM = 4
@@ -32,24 +33,47 @@ _PROGRAMS_PER_SM = 4
 class LocalExecutor:
     """Everything is queued on one stream, which gives plans and their operations their order."""
 
-    def __init__(self, decoder: Decoder, kernels: Kernels, arena: Arena, limits: Limits) -> None:
-        self.decoder, self.arena = decoder, arena
+    def __init__(
+        self,
+        decoder: Decoder,
+        kernels: Kernels,
+        arena: Arena,
+        settings: Settings,
+        sparse: SkipSoftmax | Rocket | None = None,
+    ) -> None:
+        self.decoder, self.arena, self.sparse = decoder, arena, sparse
         self.device = decoder.embedding.device
         self.graphs: DecodeGraphs | None = None
         self.mover = Mover(arena, self.device)
         self.reserve_bytes = 0
         """Free GPU memory that the cache must leave."""
-        self._kernels = kernels
         self._stream = (
             torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
         )
+        limits, spec = settings.limits, arena.spec
+        self._max_seq_len = limits.max_seq_len
+        self.max_rows = {1: limits.num_rows}
+        """By width."""
+        for width in settings.speculation.widths if settings.speculation else ():
+            most = min(MAX_VERIFIED_TOKENS, limits.max_batch_tokens) // width
+            if most and width < limits.max_seq_len:
+                self.max_rows[width] = min(most, limits.num_rows)
         # One row more than the scheduler has: padding reads and writes the sinks through it.
-        self._padding_row = limits.num_rows
-        shape = limits.num_rows + 1, arena.spec.pages_for(limits.max_seq_len)
-        self._page_table = torch.zeros(shape, dtype=torch.int32, device=self.device)
-        self.sampler = Sampler(kernels, limits.num_rows + 1, len(decoder.head), self.device)
-        self._logits = decoder.head.new_empty(limits.num_rows, len(decoder.head))
-        self._wanted_splits = self._count_splits()
+        rows, head = limits.num_rows + 1, decoder.head
+        longest = limits.max_seq_len + limits.extra_tokens(limits.max_seq_len, spec.page_size)
+        self.sampler = Sampler(kernels, rows, len(head), self.device)
+        self._workspace = Workspace(
+            decoder,
+            kernels,
+            self.sampler,
+            page_table=head.new_zeros(rows, spec.pages_for(longest), dtype=torch.int32),
+            logits=head.new_empty(max(w * n for w, n in self.max_rows.items()), len(head)),
+            drafts=head.new_zeros(MAX_VERIFIED_TOKENS, dtype=torch.int32),
+            outlooks=head.new_zeros(rows, head.shape[1]),
+        )
+        self._inputs = Inputs(
+            limits.num_rows, self._count_splits(), bool(decoder.mtp), bool(limits.pruning)
+        )
         decoder.bind_cache(arena.arrays)
 
     def submit(self, plan: Plan, masks: PendingMasks | None = None) -> PendingResult:
@@ -79,17 +103,17 @@ class LocalExecutor:
 
     @torch.inference_mode()
     def capture_graphs(self) -> None:
-        def padding(size: int) -> dict[str, NDArray[Any]]:
-            return self._arrays(Plan.empty(), size)
+        def start(sent: dict[str, Tensor], width: int) -> Pass:
+            return Pass(self._workspace, sent, width, self._max_seq_len, self.sparse)
 
-        self.graphs = DecodeGraphs(self._padding_row, padding, self._forward, self.device)
+        self.graphs = DecodeGraphs(self.max_rows, self._inputs, self._workspace, start)
 
     def close(self) -> None:
         self.mover.close()
         self.arena.close()
         self.graphs = None
         self.decoder.to_empty(device="meta")
-        del self.sampler, self._logits
+        del self.sampler, self._workspace
         if self._stream:
             torch.cuda.empty_cache()
 
@@ -102,30 +126,60 @@ class LocalExecutor:
             self.sampler.admit(plan.admissions)
         if plan.table_updates.size:
             rows, indices, slots = upload({"all": plan.table_updates}, self.device)["all"]
-            self._page_table[rows, indices] = slots
-        outputs, scores = [], []
-        if self.graphs and plan.num_decodes == len(plan.rows) > 0:
-            size = self.graphs.size_for(plan.num_decodes)
-            self.graphs.replay(size, self._arrays(plan, size - plan.num_decodes))
-        elif len(plan.rows):
-            hidden = self._forward(upload(self._arrays(plan), self.device))
-            scores = self._score(plan, hidden)
-        if len(plan.sampled):
-            logits, lengths = self._logits[: len(plan.sampled)], plan.starts + plan.counts
-            outputs = self.sampler.sample(
-                logits, plan.rows[plan.sampled], lengths[plan.sampled], masks() if masks else None
-            )
-        fetch, fetch_scores = (
-            download(outputs, self.device),
-            [download(own, self.device) for own in scores],
+            self._workspace.page_table[rows, indices] = slots
+        if not len(plan.rows):
+            return lambda: StepResult(NO_IDS)
+        eager, phases = self._start(plan)
+        drafts = self._draft(plan, phases) if plan.width > 1 else None
+        fetch_drafts = download([drafts], self.device) if masks and drafts is not None else None
+        phases["forward"]()
+        scores = (
+            [download(own, self.device) for own in self._score(plan, eager.hidden)] if eager else []
         )
+        allowed = masks(fetch_drafts()[0] if fetch_drafts else None) if masks else None
+        outputs = self._sample(plan, allowed, drafts) if len(plan.sampled) else []
+        if drafts is not None:
+            outputs.append(self.sampler.kept[: len(drafts)].clone())
+        # Before the last phase, which can then run while the next step is planned.
+        fetch = download(outputs, self.device)
+        if "settle" in phases:
+            phases["settle"]()
 
         def result() -> StepResult:
-            tokens, *logprobs = fetch() or [NO_IDS]
-            scored = [Logprobs(*own()) for own in fetch_scores]
-            return StepResult(tokens, Logprobs(*logprobs) if logprobs else None, scored)
+            tokens, *rest = fetch() or [NO_IDS]
+            kept = rest.pop() if plan.width > 1 else None
+            scored = [Logprobs(*own()) for own in scores]
+            return StepResult(tokens, Logprobs(*rest) if rest else None, scored, kept)
 
         return result
+
+    def _start(self, plan: Plan) -> tuple[Pass | None, Phases]:
+        if self.graphs and plan.num_decodes == len(plan.rows):
+            return None, self.graphs.load(plan)
+        sent, sparse = upload(self._inputs.of(plan), self.device), self.sparse
+        lengths, ends = plan.starts + plan.counts, np.cumsum(plan.counts)
+        if isinstance(sparse, Rocket):
+            pruned = [
+                Pruned(int(plan.rows[at]), int(lengths[at]), int(ends[at])) for at in plan.pruned
+            ]
+            sparse = replace(sparse, pruned=pruned)
+        own = Pass(self._workspace, sent, plan.width, int(lengths.max()), sparse)
+        return own, {phase: getattr(own, phase) for phase in self._workspace.phases(plan.width)}
+
+    def _draft(self, plan: Plan, phases: Phases) -> Tensor:
+        if plan.drafts is None:
+            phases["draft"]()
+        else:
+            upload({"drafts": plan.drafts}, self.device, self._workspace.drafts)
+        return self._workspace.drafts_of(plan.num_decodes, plan.width)
+
+    def _sample(self, plan: Plan, masks: Masks | None, drafts: Tensor | None) -> list[Tensor]:
+        rows, positions = plan.rows[plan.sampled], (plan.starts + plan.counts)[plan.sampled]
+        if plan.width > 1:
+            rows = rows.repeat(plan.width)
+            positions = (plan.starts[:, None] + 1 + np.arange(plan.width)).ravel()
+        logits = self._workspace.logits[: len(rows)]
+        return self.sampler.sample(logits, rows, positions, masks, drafts)
 
     def _score(self, plan: Plan, hidden: Tensor) -> list[list[Tensor]]:
         scores, firsts = [], np.cumsum(plan.counts) - plan.counts
@@ -133,41 +187,8 @@ class LocalExecutor:
             own = hidden[firsts[sequence] :][: len(tokens)]
             following = upload({"tokens": tokens}, self.device)["tokens"]
             # The warm-up measured the memory of this many rows of logits.
-            scores.append(score(own, self.decoder.head, following, alternatives, len(self._logits)))
+            scores.append(score(own, self.decoder.head, following, alternatives, self.max_rows[1]))
         return scores
-
-    def _arrays(self, plan: Plan, padding: int = 0) -> dict[str, NDArray[Any]]:
-        """What `_forward` reads. Only a plan of decodes alone may be padded."""
-
-        def padded(array: NDArray[np.int32], fill: int) -> NDArray[np.int32]:
-            return np.concatenate([array, np.full(padding, fill, np.int32)]) if padding else array
-
-        rows, starts = padded(plan.rows, self._padding_row), padded(plan.starts, 0)
-        num_decodes = plan.num_decodes + padding
-        arrays = plan_layout(
-            rows, starts, plan.counts, plan.snapshots, num_decodes, self._wanted_splits
-        )
-        arrays |= {"sources": padded(plan.sources, 0), "targets": padded(plan.targets, 0)}
-        if len(plan.tokens):
-            last_tokens = np.cumsum(plan.counts, dtype=np.int32) - 1
-            arrays |= {"tokens": plan.tokens, "wanted": last_tokens[plan.sampled]}
-        return arrays
-
-    def _forward(self, sent: dict[str, Tensor]) -> Tensor:
-        """Returns every token's hidden state, and leaves the sampled ones' logits in `_logits`."""
-        fields = dict(sent)
-        prefill_tokens, wanted = fields.pop("tokens", None), fields.pop("wanted", None)
-        layout = Layout(self._page_table, len(sent["split_offsets"]) - 1, **fields)
-        decode_rows = layout.rows[: layout.num_decodes]
-        stopped = self.sampler.stopped.index_select(0, decode_rows)
-        layout.targets[: layout.num_decodes].masked_fill_(stopped, 0)
-        tokens = self.sampler.last_tokens.index_select(0, decode_rows)
-        if prefill_tokens is not None:
-            tokens = torch.cat([tokens, prefill_tokens])
-        hidden = self.decoder(tokens, Step(self._kernels, layout))
-        last = hidden if wanted is None else hidden.index_select(0, wanted)
-        torch.mm(last, self.decoder.head.T, out=self._logits[: len(last)])
-        return hidden
 
     def _count_splits(self) -> int:
         paged = [array for array in self.arena.spec.arrays if array.kind is Kind.PAGE]

@@ -1,17 +1,19 @@
-"""CUDA graphs of the decode step, one for each padded batch size."""
+"""CUDA graphs of the decode step, for each padded batch size and each width."""
 
 import bisect
 import gc
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from plait.runtime.inputs import Inputs
+from plait.runtime.passes import Pass, Phase, Workspace
 from plait.runtime.transfer import packed_size, upload
+from plait.scheduler.plan import Plan
 
-Arrays = dict[str, NDArray[Any]]
+Phases = dict[Phase, Callable[[], None]]
 
 
 def graph_sizes(max_rows: int) -> list[int]:
@@ -21,36 +23,48 @@ def graph_sizes(max_rows: int) -> list[int]:
 
 
 class DecodeGraphs:
+    """All share one pool of memory, so a step's phases must run with no other graph between."""
+
     def __init__(
         self,
-        max_rows: int,
-        padding: Callable[[int], Arrays],
-        forward: Callable[[dict[str, Tensor]], object],
-        device: torch.device,
+        max_rows: dict[int, int],
+        inputs: Inputs,
+        workspace: Workspace,
+        start_pass: Callable[[dict[str, Tensor], int], Pass],
     ) -> None:
-        """`padding(size)` gives the inputs of a step that has only padding rows."""
-        self.sizes = graph_sizes(max_rows)
-        self._device = device
-        self._inputs = torch.empty(packed_size(padding(max_rows)), dtype=torch.int32, device=device)
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        """`max_rows` is by width."""
+        self.sizes = {width: graph_sizes(most) for width, most in max_rows.items()}
+        self._inputs, self._device = inputs, workspace.logits.device
+        blank = {
+            (size, width): inputs.of(replace(Plan.empty(), width=width), size)
+            for width, sizes in self.sizes.items()
+            for size in sizes
+        }
+        self._sent = workspace.page_table.new_empty(max(map(packed_size, blank.values())))
+        self._graphs: dict[tuple[int, int], Phases] = {}
         # Collecting an old engine frees GPU memory, which would break a capture.
         gc.collect()
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
-        stream.wait_stream(torch.cuda.current_stream(device))
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device)
+        stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(stream):
             # Largest first, so that the others fit in its memory.
-            for size in reversed(self.sizes):
-                sent = upload(padding(size), device, self._inputs)
-                forward(sent)  # Compiling and cuBLAS's set-up cannot happen during a capture.
-                graph = self._graphs[size] = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                forward(sent)
-                graph.capture_end()
+            for size, width in sorted(blank, key=lambda shape: -shape[0] * shape[1]):
+                sent = upload(blank[size, width], self._device, self._sent)
+                # Compiling and cuBLAS's set-up cannot happen during a capture.
+                own = start_pass(sent, width)
+                for phase in workspace.phases(width):
+                    getattr(own, phase)()
+                own, self._graphs[size, width] = start_pass(sent, width), {}
+                for phase in workspace.phases(width):
+                    graph = torch.cuda.CUDAGraph()
+                    graph.capture_begin(pool, capture_error_mode="thread_local")
+                    getattr(own, phase)()
+                    graph.capture_end()
+                    self._graphs[size, width][phase] = graph.replay
         stream.synchronize()
 
-    def size_for(self, num_rows: int) -> int:
-        return self.sizes[bisect.bisect_left(self.sizes, num_rows)]
-
-    def replay(self, size: int, arrays: Arrays) -> None:
-        upload(arrays, self._device, self._inputs)
-        self._graphs[size].replay()
+    def load(self, plan: Plan) -> Phases:
+        sizes = self.sizes[plan.width]
+        size = sizes[bisect.bisect_left(sizes, plan.num_decodes)]
+        upload(self._inputs.of(plan, size - plan.num_decodes), self._device, self._sent)
+        return self._graphs[size, plan.width]

@@ -14,6 +14,7 @@ from plait.runtime.scoring import logprobs_of
 from plait.runtime.transfer import upload
 from plait.scheduler.plan import Admission, Masks
 from plait.scheduler.request import MAX_LOGIT_BIASES, MAX_STOP_IDS
+from plait.scheduler.speculation import MAX_VERIFIED_TOKENS
 
 _SETTINGS = np.dtype(
     [
@@ -50,6 +51,9 @@ class Sampler:
     """Bias, penalties, grammar, temperature, top-k, top-p and min-p: the order of transformers.
 
     A stage that no row of the batch asks for is not launched.
+
+    A draft is accepted if it is the token drawn at its position. Draws depend only on the seed and
+    the position, so drafts change how many tokens a step gives, and never which.
     """
 
     def __init__(
@@ -64,6 +68,10 @@ class Sampler:
         self.last_tokens = zeros(num_rows)
         self.stopped = zeros(num_rows, dtype=torch.bool)
         """Rows that have sampled a stop id, though the scheduler may not know it yet."""
+        self.picked, self.kept = zeros(MAX_VERIFIED_TOKENS), zeros(MAX_VERIFIED_TOKENS)
+        """Of the latest step with drafts: every draw, and how many of each sequence's count."""
+        self.forced_kept: int | None = None
+        """For benchmarks, whose random weights accept nothing. It makes the output wrong."""
         self._stop_ids = zeros(num_rows, MAX_STOP_IDS)
         self._bias_ids = zeros(num_rows, MAX_LOGIT_BIASES, dtype=torch.int64)
         self._biases = zeros(num_rows, MAX_LOGIT_BIASES, dtype=torch.float32)
@@ -91,9 +99,17 @@ class Sampler:
         self._biases.index_copy_(0, at, sent["biases"])
 
     def sample(
-        self, logits: Tensor, rows: Ints, positions: Ints, masks: Masks | None = None
+        self,
+        logits: Tensor,
+        rows: Ints,
+        positions: Ints,
+        masks: Masks | None = None,
+        drafts: Tensor | None = None,
     ) -> list[Tensor]:
-        """The tokens; and if any row wants them, their log-probabilities and the alternatives'."""
+        """The tokens; and if any row wants them, their log-probabilities and the alternatives'.
+
+        With `drafts`, [sequences, count], each sequence has one more row of logits than drafts.
+        """
         own = self._settings[rows]
         arrays: dict[str, NDArray[Any]] = {
             "rows": rows,
@@ -118,7 +134,7 @@ class Sampler:
         if biased:
             scores = scores.float().scatter_add(1, self._bias_ids[at], self._biases[at])
         if penalised:
-            scores = self._penalise(scores.float(), at, sent)
+            scores = self._penalise(scores.float(), self._uses_before(at, drafts), sent)
         if masks:
             scores = _masked(scores, sent["guided"].long(), sent["allowed"])
         if len(cut):
@@ -127,11 +143,7 @@ class Sampler:
             floors = torch.maximum(floors, scores.amax(dim=1) + sent["margins"])
         tokens = self._kernels.pick_tokens(scores, sent["temperature"], floors, sent["keys"])
 
-        self.last_tokens.index_copy_(0, at, tokens)
-        stops = (self._stop_ids[at] == tokens[:, None]).any(dim=1)
-        self.stopped.index_copy_(0, at, stops | self.stopped[at])
-        if penalised:
-            self._uses[at, tokens] += _IN_REPLY
+        self._record(at, tokens, drafts, bool(penalised))
         alternatives = int(own["logprobs"].max())
         return (
             [tokens] if alternatives < 0 else [tokens, *logprobs_of(logits, tokens, alternatives)]
@@ -159,8 +171,36 @@ class Sampler:
             uses[prompt] |= _IN_PROMPT
             self._uses[admission.row] = upload({"uses": uses}, self._device)["uses"]
 
-    def _penalise(self, scores: Tensor, at: Tensor, sent: dict[str, Tensor]) -> Tensor:
-        uses, repetition = self._uses[at], sent["repetition"][:, None]
+    def _record(self, at: Tensor, tokens: Tensor, drafts: Tensor | None, penalised: bool) -> None:
+        stops = (self._stop_ids[at] == tokens[:, None]).any(dim=1)
+        if drafts is not None:
+            count, width = len(drafts), drafts.shape[1] + 1
+            self.picked[: len(tokens)] = tokens
+            at, tokens, stops = at[::width], tokens.view(count, -1), stops.view(count, -1)
+            accepted = ((tokens[:, :-1] == drafts) & ~stops[:, :-1]).cumprod(1).sum(1, keepdim=True)
+            if self.forced_kept:
+                accepted.fill_(min(self.forced_kept, width) - 1)
+            self.kept[:count] = accepted[:, 0] + 1
+            for step in range(width - 1 if penalised else 0):
+                self._uses[at, tokens[:, step]] += (accepted[:, 0] > step).int() * _IN_REPLY
+            tokens, stops = tokens.gather(1, accepted)[:, 0], stops.gather(1, accepted)[:, 0]
+        self.last_tokens.index_copy_(0, at, tokens)
+        self.stopped.index_copy_(0, at, stops | self.stopped[at])
+        if penalised:
+            self._uses[at, tokens] += _IN_REPLY
+
+    def _uses_before(self, at: Tensor, drafts: Tensor | None) -> Tensor:
+        """A draw after drafts matters only if they were accepted, so it counts them as used."""
+        uses = self._uses[at]
+        if drafts is not None:
+            count, width = len(drafts), drafts.shape[1] + 1
+            earlier = drafts.new_full((width, width - 1), _IN_REPLY).tril(-1).expand(count, -1, -1)
+            indices = drafts.long()[:, None].expand_as(earlier)
+            uses.view(count, width, -1).scatter_add_(2, indices, earlier)
+        return uses
+
+    def _penalise(self, scores: Tensor, uses: Tensor, sent: dict[str, Tensor]) -> Tensor:
+        repetition = sent["repetition"][:, None]
         repeated = torch.where(scores > 0, scores / repetition, scores * repetition)
         scores = torch.where(uses > 0, repeated, scores)
         in_reply = uses // _IN_REPLY

@@ -5,10 +5,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from plait.cache.spec import Ints
+from plait.config.settings import Settings
 from plait.runtime.executor import LocalExecutor
+from plait.scheduler.limits import Limits
 from plait.scheduler.plan import Admission, Plan
 from plait.scheduler.request import Sampling
-from plait.scheduler.scheduler import Limits
 
 # For what no warm-up shows: fragmentation in torch's allocator, and kernels loaded later.
 _MARGIN_SHARE = 0.25
@@ -19,34 +21,51 @@ _EVERY_STAGE = Sampling(
 )
 
 
-def warm_up(executor: LocalExecutor, limits: Limits) -> int:
+def warm_up(executor: LocalExecutor, settings: Settings) -> int:
     """Returns the memory to leave free, beyond what torch now keeps for steps."""
-    device, num_rows = executor.device, limits.num_rows
+    device, limits = executor.device, settings.limits
     torch.cuda.empty_cache()
     idle_bytes = torch.cuda.memory_reserved(device)
     for sampling in (_EVERY_STAGE, replace(Sampling(), temperature=1.0, top_k=20, top_p=0.5)):
         executor.submit(_largest_plan(limits, 0, sampling))()
-    executor.submit(_largest_plan(limits, num_rows // 2, Sampling()))()
+    executor.submit(_largest_plan(limits, limits.num_rows // 2, Sampling()))()
+    for width, num_rows in executor.max_rows.items():
+        if width > 1:
+            drafts = None if executor.decoder.mtp else np.zeros((num_rows, width - 1), np.int32)
+            executor.submit(
+                _plan(np.full(num_rows, width), num_rows, _EVERY_STAGE, width, drafts)
+            )()
     step_bytes = torch.cuda.memory_reserved(device) - idle_bytes
     return int(step_bytes * _MARGIN_SHARE) + _MARGIN_BYTES
 
 
 def _largest_plan(limits: Limits, num_decodes: int, sampling: Sampling) -> Plan:
-    """Every row and the whole token budget. It touches only the sinks."""
-    rows = np.arange(limits.num_rows, dtype=np.int32)
-    counts = np.ones_like(rows)
-    share = (limits.max_batch_tokens - num_decodes) // (len(rows) - num_decodes)
+    """Every row and the whole token budget."""
+    counts = np.ones(limits.num_rows, np.int32)
+    share = (limits.max_batch_tokens - num_decodes) // (len(counts) - num_decodes)
     counts[num_decodes:] = min(share, limits.max_seq_len)
-    tokens = np.zeros(counts[num_decodes:].sum(), np.int32)
+    return _plan(counts, num_decodes, sampling)
+
+
+def _plan(
+    counts: Ints, num_decodes: int, sampling: Sampling, width: int = 1, drafts: Ints | None = None
+) -> Plan:
+    """It touches only the sinks."""
+    rows = np.arange(len(counts), dtype=np.int32)
+    zeros = np.zeros_like(rows)
     return replace(
         Plan.empty(),
-        admissions=[Admission(row, sampling, tokens[:1], 1) for row in rows.tolist()],
+        admissions=[Admission(row, sampling, zeros[:1], 1) for row in rows.tolist()],
         rows=rows,
-        starts=np.zeros_like(rows),
-        counts=counts,
+        starts=zeros,
+        counts=counts.astype(np.int32),
         num_decodes=num_decodes,
-        tokens=tokens,
-        sources=np.zeros_like(rows),
-        targets=np.zeros_like(rows),
+        tokens=np.zeros(counts[num_decodes:].sum(), np.int32),
+        sources=zeros,
+        targets=zeros,
         sampled=rows,
+        next_tokens=zeros - 1,
+        dropped=zeros,
+        width=width,
+        drafts=drafts,
     )

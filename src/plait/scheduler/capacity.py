@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from plait.cache.manager import CacheManager
 from plait.errors import RequestError
+from plait.scheduler.limits import Limits
 from plait.sizes import format_size
 
 
@@ -17,9 +18,13 @@ class Capacity:
     state_bytes: int
 
     @classmethod
-    def of(cls, cache: CacheManager, max_seq_len: int) -> "Capacity":
+    def of(cls, cache: CacheManager, limits: Limits) -> "Capacity":
+        max_seq_len = limits.max_seq_len
+        extra = limits.extra_tokens(max_seq_len, cache.spec.page_size)
         # A reply's last token is sampled but never computed, so it takes no memory.
-        computed = cache.max_tokens(max_seq_len - 1)
+        computed = cache.max_tokens(max_seq_len - 1 + extra)
+        if pruning := limits.pruning_of(max_seq_len):
+            computed = max(computed - extra, min(computed, pruning.kept_tokens))
         length = computed + bool(computed)
         spec = cache.spec
         budget_bytes = cache.memory.budget_bytes

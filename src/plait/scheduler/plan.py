@@ -35,9 +35,10 @@ class Scoring(NamedTuple):
 
 
 class Masks(NamedTuple):
-    """Some of a plan's sampled sequences may take only the tokens whose bits are set."""
+    """Some of a plan's draws may take only the tokens whose bits are set."""
 
     sampled: Ints
+    """Indices into the step's result."""
     allowed: NDArray[np.int32]
 
 
@@ -45,8 +46,9 @@ class Masks(NamedTuple):
 class Plan:
     """One step, as flat arrays with an entry per sequence. It may have no sequences.
 
-    The first `num_decodes` sequences take one token each: the one last sampled for their row,
-    which the scheduler may not have seen yet. The rest take theirs from `tokens`.
+    The first `num_decodes` sequences take the token last sampled for their row, which the
+    scheduler may not have seen yet, and then `width - 1` drafts. The rest take theirs from
+    `tokens`. A plan with drafts has no such rest, and is the only one in flight.
 
     Once a row has sampled one of its stop ids, later steps must leave its state alone. That
     keeps the state at the reply's end although steps are planned ahead of results.
@@ -70,13 +72,24 @@ class Plan:
     """More states to write, shaped (3, count) and sorted: sequence, position, slot."""
     sampled: Ints
     """The sequences that reach their last token, and so yield a new one."""
+    next_tokens: Ints
+    """What follows each of the others. -1 for the sampled."""
+    dropped: Ints
+    """Tokens that pruning has taken from each sequence's pages."""
+    width: int = 1
+    drafts: Ints | None = None
+    """Shaped (decodes, width - 1), unless the executor makes them."""
     scorings: list[Scoring] = field(default_factory=list)
+    pruned: list[int] = field(default_factory=list)
+    """Sequences whose best tokens this step copies to the pages that follow their own."""
 
     @classmethod
     def empty(cls) -> "Plan":
         none, triples = np.zeros(0, np.int32), np.zeros((3, 0), np.int32)
         ids = none.astype(np.int64)
-        return cls([], [], triples, none, ids, none, none, 0, none, none, none, triples, none)
+        return cls(
+            [], [], triples, none, ids, none, none, 0, none, none, none, triples, none, none, none
+        )
 
 
 @dataclass(frozen=True)
@@ -93,17 +106,19 @@ class Logprobs:
 
 @dataclass(frozen=True)
 class StepResult:
-    """One entry for each of the plan's `sampled` sequences."""
+    """The plan's `width` entries for each of its `sampled` sequences."""
 
     tokens: Ints
     logprobs: Logprobs | None = None
     scores: list[Logprobs] = field(default_factory=list)
     """One for each of the plan's `scorings`."""
+    kept: Ints | None = None
+    """With drafts, how many of each sequence's entries count: one more than were accepted."""
 
 
 @dataclass(frozen=True)
 class Progress:
-    """A new token for each of `request_ids`."""
+    """A new token for each of `request_ids`. A request's tokens are together, and in order."""
 
     request_ids: RequestIds
     tokens: Ints

@@ -1,9 +1,8 @@
 """Token budget, admission and preemption."""
 
 from collections import OrderedDict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,32 +13,17 @@ from plait.cache.spec import Ints
 from plait.cache.tiers import too_small
 from plait.scheduler import forks
 from plait.scheduler.capacity import Capacity
-from plait.scheduler.plan import Admission, FinishReason, Plan, Progress, Scoring, StepResult
+from plait.scheduler.limits import Limits
+from plait.scheduler.plan import Admission, FinishReason, Plan, Progress, StepResult
+from plait.scheduler.planner import Decodes, Planner, Prefill
 from plait.scheduler.request import Request
 from plait.scheduler.sequence import Rows, Running, Sequence
+from plait.scheduler.speculation import Pacer, Speculation
 
 # How far into the queue one step looks, for requests to admit and for shared prefixes.
 _LOOKAHEAD = 512
 # Ids from here down belong to no client. -1 marks a free row.
 _CATCH_UP_ID = -2
-
-
-@dataclass(frozen=True)
-class Limits:
-    max_batch_size: int
-    max_batch_tokens: int
-    max_seq_len: int
-
-    @property
-    def num_rows(self) -> int:
-        """Every running request is sure of one token a step."""
-        return min(self.max_batch_size, self.max_batch_tokens)
-
-
-class _Prefill(NamedTuple):
-    running: Running
-    start: int
-    end: int
 
 
 class Scheduler:
@@ -48,7 +32,9 @@ class Scheduler:
     `schedule` may run ahead of `update`, which must be given the plans in their order.
     """
 
-    def __init__(self, cache: CacheManager, limits: Limits) -> None:
+    def __init__(
+        self, cache: CacheManager, limits: Limits, speculation: Speculation | None = None
+    ) -> None:
         self.cache = cache
         self.limits = limits
         self.preemptions = 0
@@ -58,9 +44,9 @@ class Scheduler:
         self._running: dict[int, Running] = {}
         self._prefilling: dict[int, Running] = {}
         """Those of `_running` whose prefill has not come back yet."""
-        self._grown: set[Running] = set()
-        self._page_moves = 0
-        self._plans_in_flight = 0
+        self._planner = Planner(cache, self._rows, self._running)
+        self.pacer = Pacer(speculation, limits.num_rows) if speculation else None
+        self._plans_in_flight, self._drafts_in_flight = 0, False
 
     @property
     def num_waiting(self) -> int:
@@ -72,7 +58,7 @@ class Scheduler:
 
     @property
     def capacity(self) -> Capacity:
-        return Capacity.of(self.cache, self.limits.max_seq_len)
+        return Capacity.of(self.cache, self.limits)
 
     def add(self, request: Request) -> None:
         """Queue `request`, or raise RequestError if it could never finish."""
@@ -103,7 +89,8 @@ class Scheduler:
         kept = self._rows.tokens[running.row, : length - 1].copy()
         overran = self.cache.spec.state_bytes and self._rows.computed[running.row] >= length
         sequence = self._vacate(running)
-        if overran and running.lease.visit and not self._running and not self._waiting:
+        shareable = running.lease.visit and len(kept) <= running.lease.exact_length
+        if overran and shareable and not self._running and not self._waiting:
             # A state cannot be rewound, but an idle engine can afford to compute it again.
             self.cache.pause(running.lease, NO_IDS)
             silent = replace(sequence.request, id=_CATCH_UP_ID - request_id)
@@ -125,7 +112,9 @@ class Scheduler:
             one.max_length if one.request.max_tokens else min(one.max_length, length + ahead)
             for one, length in accepted
         )
-        needed_bytes = self.cache.bytes_for(max(lengths, default=2) - 1)
+        needed = max(lengths, default=2) - 1
+        needed += self.limits.extra_tokens(needed, self.cache.spec.page_size)
+        needed_bytes = self.cache.bytes_for(needed)
         if needed_bytes > budget_bytes:
             raise too_small(budget_bytes, needed_bytes)
         self.cache.resize("device", budget_bytes)
@@ -136,38 +125,44 @@ class Scheduler:
 
     def schedule(self) -> Plan | None:
         """The next step, or None if there is nothing to do before the next `update`."""
-        decodes = self._make_room_for_decodes()
+        rows = self._make_room_for_decodes()
+        if rows is None:
+            return None
+        budget = self.limits.max_batch_tokens - len(rows)
+        admissions = self._admit(budget)
+        prefills = self._choose_prefills(budget)
+        if not len(rows) and not prefills:
+            return None
+        decodes = (
+            self._speculate(self.pacer, rows) if self.pacer and not prefills else Decodes(rows)
+        )
         if decodes is None:
             return None
-        budget = self.limits.max_batch_tokens - len(decodes)
-        admissions = self._admit(budget)
-        prefills = []
-        for index, running in enumerate(self._prefilling.values(), 1):
-            start = int(self._rows.computed[running.row])
-            end = min(len(running.sequence.tokens), start + budget)
-            if end > start:
-                prefills.append(_Prefill(running, start, end))
-                self.cache.reserve_snapshots(
-                    running.lease, start, end, len(self._prefilling) - index
-                )
-                budget -= end - start
-        if not len(decodes) and not prefills:
-            return None
         self._plans_in_flight += 1
-        return self._build_plan(decodes, prefills, admissions)
+        self._drafts_in_flight = decodes.width > 1
+        return self._planner.build(decodes, prefills, admissions)
 
     def update(self, plan: Plan, result: StepResult) -> Progress:
         self._plans_in_flight -= 1
+        self._drafts_in_flight = False
         reuse = self._commit_prefills(plan)
         table = self._rows
         rows, request_ids = plan.rows[plan.sampled], plan.request_ids[plan.sampled]
         # A request may have finished or been aborted since this plan was made.
-        live = table.request_ids[rows] == request_ids
-        rows, request_ids, tokens = rows[live], request_ids[live], result.tokens[live]
-        table.tokens[rows, table.known[rows]] = tokens
-        table.known[rows] += 1
-        self.generated_tokens += len(rows)
-        stopped = (table.stop_ids[rows] == tokens[:, None]).any(axis=1)
+        taken = live = table.request_ids[rows] == request_ids
+        rows, request_ids = rows[live], request_ids[live]
+        if result.kept is None:
+            owners, last = request_ids, result.tokens[live]
+            table.tokens[rows, table.known[rows]] = last
+            table.known[rows] += 1
+        else:
+            taken = (np.arange(plan.width) < (result.kept * live)[:, None]).ravel()
+            owners = request_ids.repeat(result.kept[live])
+            last = self._accept(
+                rows, result.tokens.reshape(-1, plan.width)[live], result.kept[live]
+            )
+        self.generated_tokens += len(owners)
+        stopped = (table.stop_ids[rows] == last[:, None]).any(axis=1)
         finished: dict[int, FinishReason] = {}
         for index in np.flatnonzero(stopped | (table.known[rows] == table.max_length[rows])):
             request_id, row = int(request_ids[index]), rows[index]
@@ -175,31 +170,78 @@ class Scheduler:
             running = self._running[request_id]
             self.cache.release(running.lease, table.tokens[row, : table.known[row] - 1])
             self._vacate(running)
-        logprobs = result.logprobs and result.logprobs.select(live)
+        logprobs = result.logprobs and result.logprobs.select(taken)
         scores = {
             int(plan.request_ids[index]): (int(plan.starts[index]) + 1, found)
             for (index, _, _), found in zip(plan.scorings, result.scores, strict=True)
         }
-        return Progress(request_ids, tokens, logprobs, reuse, finished, scores)
+        return Progress(owners, result.tokens[taken], logprobs, reuse, finished, scores)
+
+    def _choose_prefills(self, budget: int) -> list[Prefill]:
+        prefills = []
+        for index, running in enumerate(self._prefilling.values(), 1):
+            start, length = int(self._rows.computed[running.row]), len(running.sequence.tokens)
+            end = start + budget
+            end = length if end >= length else min(end, length - running.lease.fresh_tokens)
+            if end > start:
+                prefills.append(Prefill(running, start, end))
+                spare_states = len(self._prefilling) - index
+                self.cache.reserve_snapshots(running.lease, start, end, spare_states)
+                budget -= end - start
+        return prefills
+
+    def _speculate(self, pacer: Pacer, rows: Ints) -> Decodes | None:
+        """Nothing is preempted for drafts. None means that what is in flight must land first."""
+        table, drafter = self._rows, pacer.speculation.drafter
+        left = int((table.max_length - table.computed)[rows].min()) - 1
+        width = pacer.best_width(rows, min(left, self.limits.max_batch_tokens // len(rows)))
+        if width == 1:
+            pacer.rest(rows)
+            return Decodes(rows)
+        if self._plans_in_flight:
+            return None
+        drafts = None
+        if drafter:
+            found = [drafter(table.tokens[row, : table.known[row]], width - 1) for row in rows]
+            if all(own is None for own in found):
+                pacer.miss(rows)
+                return Decodes(rows)
+            blank = np.zeros(width - 1, np.int32)
+            drafts = np.stack([blank if own is None else own for own in found])
+        short = rows[table.computed[rows] + width > table.room[rows]]
+        fits = all(self._extend(row, int(table.computed[row]) + width) for row in short)
+        return Decodes(rows, width, drafts) if fits else Decodes(rows)
+
+    def _accept(self, rows: Ints, tokens: Ints, kept: Ints) -> Ints:
+        """Take the first `kept` of each row's `tokens`, and return the last of those."""
+        table, width = self._rows, tokens.shape[1]
+        table.tokens[rows[:, None], table.known[rows, None] + np.arange(width)] = tokens
+        table.known[rows] += kept
+        table.computed[rows] = table.known[rows] - 1
+        assert self.pacer
+        self.pacer.learn(rows, kept - 1, width - 1)
+        return tokens[np.arange(len(rows)), kept - 1]
 
     def _make_room_for_decodes(self) -> Ints | None:
         """The rows that decode this step, or None if what is in flight must land first."""
         table = self._rows
-        while True:
+        while not self._drafts_in_flight:
             rows = np.flatnonzero(table.decoding & (table.computed < table.max_length - 1))
-            if all(map(self._add_page, rows[table.computed[rows] == table.room[rows]])):
+            full = rows[table.computed[rows] == table.room[rows]]
+            if all(self._extend(row, int(table.room[row]) + 1) for row in full):
                 return rows.astype(np.int32)
             # That may free memory, and a preempted request must know all its tokens.
             if self._plans_in_flight or self.cache.transfers_in_flight:
                 return None
             self._preempt(next(reversed(self._running.values())))
+        return None
 
-    def _add_page(self, row: int) -> bool:
+    def _extend(self, row: int, num_tokens: int) -> bool:
         running = self._running[int(self._rows.request_ids[row])]
-        if not self.cache.extend(running.lease, running.lease.room + 1):
+        if not self.cache.extend(running.lease, num_tokens):
             return False
         self._rows.set_room(row, running.lease.room)
-        self._grown.add(running)
+        self._planner.grown.add(running)
         return True
 
     def _preempt(self, running: Running) -> None:
@@ -221,7 +263,7 @@ class Scheduler:
         self._rows.give_back(running.row)
         del self._running[request_id]
         self._prefilling.pop(request_id, None)
-        self._grown.discard(running)
+        self._planner.grown.discard(running)
         return running.sequence
 
     def _admit(self, budget: int) -> list[Admission]:
@@ -242,10 +284,7 @@ class Scheduler:
             if self._awaits_leader(sequence):
                 continue
             request, tokens = sequence.request, sequence.tokens
-            lease = sequence.lease or self.cache.open(
-                tokens, request.salt, request.hints, reuse=request.prompt_logprobs is None
-            )
-            sequence.lease = lease
+            lease = self._lease_for(sequence)
             # And a state for each prompt's snapshot: a short wait beats computing it twice.
             num_snapshots = (len(admissions) + 1) * self.cache.reuse
             if self.cache.acquire(lease, tokens, (spare_pages, num_loading + num_snapshots)):
@@ -260,6 +299,21 @@ class Scheduler:
             else:
                 break
         return admissions
+
+    def _lease_for(self, sequence: Sequence) -> Lease:
+        request, length = sequence.request, len(sequence.tokens)
+        pruning = self.limits.pruning_of(length)
+        if sequence.lease is None:
+            # The same prompt again can resume no later than its window.
+            hints = (*request.hints, length - pruning.window) if pruning else request.hints
+            reuse = request.prompt_logprobs is None
+            sequence.lease = self.cache.open(sequence.tokens, request.salt, hints, reuse=reuse)
+        lease = sequence.lease
+        if self.limits.pruning:
+            lease.exact_length = max(length, self.limits.pruning.kept_tokens)
+            lease.fresh_tokens = pruning.window if pruning else 1
+            lease.extra_tokens = self.limits.extra_tokens(length, self.cache.spec.page_size)
+        return lease
 
     def _awaits_leader(self, sequence: Sequence) -> bool:
         if not (sequence.awaited and sequence.awaited[1] in sequence.awaited[0].wanted):
@@ -278,7 +332,9 @@ class Scheduler:
         others = [other.sequence for other in self._prefilling.values()]
         self._expect_forks(running, [*others, *islice(self._waiting.values(), _LOOKAHEAD)])
         self._running[request_id] = self._prefilling[request_id] = running
-        self._grown.add(running)
+        self._planner.grown.add(running)
+        if self.pacer:
+            self.pacer.start(running.row)
         return running.row
 
     def _expect_forks(self, running: Running, others: list[Sequence]) -> None:
@@ -302,63 +358,13 @@ class Scheduler:
                 del self._prefilling[request_id]
                 if end == len(sequence.request.prompt) and running.lease.reuse:
                     reuse[request_id] = running.lease.reuse
+                if pruning := self.limits.pruning_of(end):
+                    self._prune(running, end - pruning.kept_tokens)
         return reuse
 
-    def _build_plan(
-        self, decodes: Ints, prefills: list[_Prefill], admissions: list[Admission]
-    ) -> Plan:
-        """Look up slots. This comes last, because any allocation may move them."""
-        table, num_decodes = self._rows, len(decodes)
-        rows = np.concatenate([decodes, np.array([p.running.row for p in prefills], np.int32)])
-        starts, counts = table.computed[rows], np.ones(len(rows), np.int32)
-        targets = table.states[rows]
-        sources, tokens, written, scorings = targets.copy(), [NO_IDS], [], []
-        for index, (running, start, end) in enumerate(prefills, num_decodes):
-            lease, request = running.lease, running.sequence.request
-            if request.prompt_logprobs is not None and start + 1 < len(request.prompt):
-                following = request.prompt[start + 1 : end + 1]
-                scorings.append(Scoring(index, following, request.prompt_logprobs))
-            counts[index] = end - start
-            tokens.append(running.sequence.tokens[start:end])
-            table.decoding[running.row] = end == len(running.sequence.tokens)
-            if start == lease.hit_length:
-                sources[index] = lease.source[0] if len(lease.source) else 0
-            for position, state in sorted(lease.snapshots.items()):
-                if position > start and len(state):
-                    written.append((index, position, state[0]))
-        snapshots = np.array(written, np.int32).reshape(-1, 3).T
-        snapshots[2] = self.cache.state_slots(snapshots[2])
-        table.computed[rows] += counts
-        return Plan(
-            ops=self.cache.take_ops(),
-            admissions=admissions,
-            table_updates=self._table_updates(),
-            rows=rows,
-            request_ids=table.request_ids[rows],
-            starts=starts,
-            counts=counts,
-            num_decodes=num_decodes,
-            tokens=np.concatenate(tokens),
-            sources=self.cache.state_slots(sources),
-            targets=self.cache.state_slots(targets),
-            snapshots=snapshots,
-            sampled=np.flatnonzero(table.decoding[rows]).astype(np.int32),
-            scorings=scorings,
-        )
-
-    def _table_updates(self) -> Ints:
-        if self._page_moves != self.cache.memory.page_moves:
-            self._page_moves = self.cache.memory.page_moves
-            for running in self._running.values():
-                running.pages_sent = 0
-                self._grown.add(running)
-        updates = [np.zeros((3, 0), np.int32)]
-        for running in self._grown:
-            pages, sent = running.lease.pages, running.pages_sent
-            update = np.empty((3, len(pages) - sent), np.int32)
-            update[0], update[1] = running.row, np.arange(sent, len(pages))
-            update[2] = self.cache.page_slots(pages[sent:])
-            updates.append(update)
-            running.pages_sent = len(pages)
-        self._grown.clear()
-        return np.concatenate(updates, axis=1)
+    def _prune(self, running: Running, dropped: int) -> None:
+        self.cache.prune(running.lease, dropped)
+        self._rows.set_room(running.row, running.lease.room)
+        self._rows.dropped[running.row], self._rows.decoding[running.row] = dropped, True
+        running.pages_sent = 0
+        self._planner.grown.add(running)

@@ -43,6 +43,7 @@ class Rows:
         self.known = np.zeros(num_rows, np.int32)
         self.max_length = np.zeros(num_rows, np.int32)
         self.room = np.zeros(num_rows, np.int32)
+        self.dropped = np.zeros(num_rows, np.int32)
         self.states = np.zeros(num_rows, np.int32)
         self.stop_ids = np.zeros((num_rows, MAX_STOP_IDS), np.int32)
         self.tokens = np.zeros((num_rows, 1024), np.int32)
@@ -56,7 +57,7 @@ class Rows:
         row, request = self._free.pop(), sequence.request
         self.request_ids[row] = request.id
         self.computed[row], self.known[row] = lease.hit_length, len(sequence.tokens)
-        self.max_length[row] = sequence.max_length
+        self.max_length[row], self.dropped[row] = sequence.max_length, 0
         self.states[row] = lease.state[0] if len(lease.state) else 0
         self.stop_ids[row] = -1
         self.stop_ids[row, : len(request.sampling.stop_ids)] = request.sampling.stop_ids

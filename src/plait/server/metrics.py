@@ -54,6 +54,8 @@ class _EngineFigures:
         for name, about, count in (
             ("prompt_tokens", "Tokens of the prompts that have started", sum(prompt.values())),
             ("generated_tokens", "Tokens sampled", stats["generated_tokens"]),
+            ("draft_tokens", "Drafts checked", stats["draft_tokens"]),
+            ("accepted_draft_tokens", "Drafts accepted", stats["accepted_draft_tokens"]),
             ("preemptions", "Requests paused for lack of memory", stats["preemptions"]),
         ):
             yield CounterMetricFamily(f"plait_{name}", about, count)

@@ -8,8 +8,9 @@ import numpy as np
 from plait.cache import CacheManager, Reuse
 from plait.engine.engine import Engine
 from plait.errors import RequestError
+from plait.scheduler.limits import Limits
 from plait.scheduler.request import Request
-from plait.scheduler.scheduler import Limits, Scheduler
+from plait.scheduler.scheduler import Scheduler
 from plait.sim.executor import NullExecutor
 from plait.sim.workloads import Turn, Workload
 

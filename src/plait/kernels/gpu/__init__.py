@@ -4,6 +4,7 @@ from plait.kernels.gpu.attention import paged_attention
 from plait.kernels.gpu.conv import causal_conv
 from plait.kernels.gpu.delta import gated_delta_rule
 from plait.kernels.gpu.experts import expert_mlp, fp8_linear
+from plait.kernels.gpu.indexer import choose_tokens
 from plait.kernels.gpu.latent import latent_attention
 from plait.kernels.gpu.mamba import selective_scan
 from plait.kernels.gpu.pointwise import gated_rms_norm, rms_norm, silu_gate
@@ -13,6 +14,7 @@ from plait.kernels.gpu.sampling import pick_tokens
 
 __all__ = [
     "causal_conv",
+    "choose_tokens",
     "expert_mlp",
     "fp8_linear",
     "gated_delta_rule",

@@ -38,25 +38,38 @@ def _activated(total, bias, channels, live, SILU: tl.constexpr):
 
 @triton.jit
 def _decode(
-    x, taps, bias, states, out, sources, targets, x_stride, state_stride,
+    x, taps, bias, states, out, sources, targets, counts, x_stride, state_stride,
     CHANNELS: tl.constexpr, KEPT: tl.constexpr, SILU: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
 ):  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
+    sequence = tl.program_id(0).to(tl.int64)
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = channels < CHANNELS
-    source, target = tl.load(sources + token), tl.load(targets + token)
+    source, target = tl.load(sources + sequence), tl.load(targets + sequence)
     history = states + source.to(tl.int64) * state_stride + channels
     state = states + target.to(tl.int64) * state_stride + channels
-    window = (tl.load(x + token * x_stride + channels, live),)
-    for row in tl.static_range(KEPT - 1, -1, -1):
-        older = tl.load(history + row * CHANNELS, live & (source > 0), other=0.0)
-        window = (older,) + window  # type: ignore[assignment]  # noqa: RUF005 (Triton has no `*`)
-    total = tl.zeros([BLOCK], tl.float32)
-    for row in tl.static_range(KEPT + 1):
-        total += window[row].to(tl.float32) * tl.load(taps + row * CHANNELS + channels, live)
-    tl.store(out + token * CHANNELS + channels, _activated(total, bias, channels, live, SILU), live)
+    # Triton has no `*` for tuples.
+    window = ()
     for row in tl.static_range(KEPT):
-        tl.store(state + row * CHANNELS, window[row + 1], live)
+        older = tl.load(history + row * CHANNELS, live & (source > 0), other=0.0)
+        window = window + (older,)  # type: ignore[assignment]  # noqa: RUF005
+    for step in tl.static_range(WIDTH):
+        newer = tl.load(x + (sequence * WIDTH + step) * x_stride + channels, live)
+        window = window + (newer,)  # type: ignore[assignment]  # noqa: RUF005
+    if counts is None:
+        for step in tl.static_range(WIDTH):
+            total = tl.zeros([BLOCK], tl.float32)
+            for row in tl.static_range(KEPT + 1):
+                tap = tl.load(taps + row * CHANNELS + channels, live)
+                total += window[step + row].to(tl.float32) * tap
+            at = (sequence * WIDTH + step) * CHANNELS + channels
+            tl.store(out + at, _activated(total, bias, channels, live, SILU), live)
+    if WIDTH == 1 or counts is not None:
+        for row in tl.static_range(KEPT):
+            latest = window[row + 1]  # type: ignore[var-annotated]
+            for step in tl.static_range(1, WIDTH):
+                latest = tl.where(tl.load(counts + sequence) > step, window[row + 1 + step], latest)
+            tl.store(state + row * CHANNELS, latest, live)
 
 
 @triton.jit(do_not_specialize=["num_decodes"])
@@ -128,9 +141,9 @@ def causal_conv(
     block = 256
     blocks = triton.cdiv(channels, block)
     if layout.num_decodes:
-        _decode[layout.num_decodes, blocks](
-            x, taps, bias, states, out, layout.sources, layout.targets, *shape, silu, block,
-            num_warps=1,
+        _decode[layout.num_stepped, blocks](
+            x, taps, bias, states, out, layout.sources, layout.targets, layout.kept, *shape, silu,
+            block, layout.width, num_warps=1,
         )  # fmt: skip
     if layout.num_prefills:
         _prefill[len(layout.pieces), blocks](

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from plait.kernels.gpu.matmul import dot, padded
-from plait.kernels.gpu.recurrence import softplus, step_rows
+from plait.kernels.gpu.recurrence import softplus, step_rows, taken_in
 from plait.kernels.interface import DeltaGates
 from plait.kernels.layout import PIECE_TOKENS, Layout
 
@@ -18,36 +18,42 @@ def _log_decay(decay, rate, bias):
 
 @triton.jit
 def _step(
-    query, key, value, decay, write, rate, bias, states, out, sources, targets,
+    query, key, value, decay, write, rate, bias, states, out, sources, targets, counts,
     token_stride, gate_stride, state_stride,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
-    BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr,
+    BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    head, token = tl.program_id(1), tl.program_id(2).to(tl.int64)
+    head, sequence = tl.program_id(1), tl.program_id(2).to(tl.int64)
     ks, vs = tl.arange(0, BLOCK_KEY), tl.program_id(0) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)
-    outputs = out + (token * HEADS + head) * VALUE + vs
-    source, target = tl.load(sources + token).to(tl.int64), tl.load(targets + token).to(tl.int64)
+    outputs = out + (sequence * WIDTH * HEADS + head) * VALUE + vs
+    source, target = tl.load(sources + sequence), tl.load(targets + sequence)
     if target == 0:
-        tl.store(outputs, 0.0, vs < VALUE)
+        for step in tl.static_range(WIDTH):
+            tl.store(outputs + step * HEADS * VALUE, 0.0, vs < VALUE)
         return
     cells = states + (head * VALUE + vs[:, None]) * KEY + ks[None, :]
     inside = (vs < VALUE)[:, None] & (ks < KEY)[None, :]
-    state = tl.load(cells + source * state_stride, inside & (source > 0), other=0.0)
+    stored = tl.load(cells + source.to(tl.int64) * state_stride, inside & (source > 0), other=0.0)
 
-    key_at = token * token_stride + head // (HEADS // KEY_HEADS) * KEY + ks
-    q = tl.load(query + key_at, ks < KEY, other=0.0).to(tl.float32)
-    k = tl.load(key + key_at, ks < KEY, other=0.0).to(tl.float32)
-    v = tl.load(value + token * token_stride + head * VALUE + vs, vs < VALUE).to(tl.float32)
-    gate_at = token * gate_stride + head
-    log_decay = _log_decay(tl.load(decay + gate_at), tl.load(rate + head), tl.load(bias + head))
-    strength = tl.sigmoid(tl.load(write + gate_at).to(tl.float32))
-    q = (q * (tl.rsqrt(tl.sum(q * q) + 1e-6) * KEY**-0.5))[None, :]
-    k = (k * tl.rsqrt(tl.sum(k * k) + 1e-6))[None, :]
+    for step in tl.static_range(WIDTH):
+        token = sequence * WIDTH + step
+        key_at = token * token_stride + head // (HEADS // KEY_HEADS) * KEY + ks
+        q = tl.load(query + key_at, ks < KEY, other=0.0).to(tl.float32)
+        k = tl.load(key + key_at, ks < KEY, other=0.0).to(tl.float32)
+        v = tl.load(value + token * token_stride + head * VALUE + vs, vs < VALUE).to(tl.float32)
+        gate_at = token * gate_stride + head
+        log_decay = _log_decay(tl.load(decay + gate_at), tl.load(rate + head), tl.load(bias + head))
+        strength = tl.sigmoid(tl.load(write + gate_at).to(tl.float32))
+        q = (q * (tl.rsqrt(tl.sum(q * q) + 1e-6) * KEY**-0.5))[None, :]
+        k = (k * tl.rsqrt(tl.sum(k * k) + 1e-6))[None, :]
 
-    state = state.to(tl.float32) * tl.exp(log_decay)
-    state += (strength * (v - tl.sum(state * k, 1)))[:, None] * k
-    tl.store(cells + target * state_stride, state, inside)
-    tl.store(outputs, tl.sum(state * q, 1), vs < VALUE)
+        state = stored.to(tl.float32) * tl.exp(log_decay)
+        state += (strength * (v - tl.sum(state * k, 1)))[:, None] * k
+        if counts is None:
+            tl.store(outputs + step * HEADS * VALUE, tl.sum(state * q, 1), vs < VALUE)
+        stored = taken_in(stored, state, counts, sequence, step)
+    if WIDTH == 1 or counts is not None:
+        tl.store(cells + target.to(tl.int64) * state_stride, stored, inside)
 
 
 @triton.jit
@@ -167,9 +173,9 @@ def gated_delta_rule(
     shape = key_heads, heads, key_size, value_size, block_key
     if layout.num_decodes:
         rows = step_rows(states)
-        _step[triton.cdiv(value_size, rows), heads, layout.num_decodes](
-            query, key, value, *gates, states, out, layout.sources, layout.targets,
-            token_stride, gate_stride, states.stride(0), *shape, rows, num_warps=1,
+        _step[triton.cdiv(value_size, rows), heads, layout.num_stepped](
+            query, key, value, *gates, states, out, layout.sources, layout.targets, layout.kept,
+            token_stride, gate_stride, states.stride(0), *shape, rows, layout.width, num_warps=1,
         )  # fmt: skip
     if layout.num_prefills:
         num_pieces, wide = len(layout.pieces), value.dtype == torch.float32

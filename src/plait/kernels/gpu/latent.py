@@ -1,6 +1,7 @@
 """Latent attention. All heads share each page, so a tile of queries is one token's heads."""
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -22,9 +23,12 @@ def _attend(
     split_offsets, split_owners, num_decodes, scale, page_stride, table_stride,
     HEADS: tl.constexpr, KEY: tl.constexpr, RANK: tl.constexpr, PAGE: tl.constexpr,
     MIN_UNITS: tl.constexpr, BLOCK_HEADS: tl.constexpr, TILE: tl.constexpr, BLOCK_KEY: tl.constexpr,
-    BLOCK_RANK: tl.constexpr,
+    BLOCK_RANK: tl.constexpr, chosen, CHOSEN: tl.constexpr,
 ):  # fmt: skip
-    """One split of a decode; or, without `log_weights`, the whole context of a prefill's token."""
+    """One split of a decode; or, without `log_weights`, the whole context of a later token.
+
+    With `chosen`, that context is the token's own list of positions.
+    """
     blocks: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     index = tl.program_id(0) // blocks
     heads = tl.program_id(0) % blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
@@ -32,6 +36,8 @@ def _attend(
         index += num_decodes
         token = index
         begin, end = 0, tl.load(positions + token) + 1
+        if chosen is not None:
+            end = tl.minimum(end, CHOSEN)
     else:
         token = tl.load(split_owners + index)
         if token < 0:
@@ -50,8 +56,14 @@ def _attend(
     weight = tl.zeros([BLOCK_HEADS], tl.float32)
     peak = tl.full([BLOCK_HEADS], -float("inf"), tl.float32)
     for first in range(begin, end, TILE):
-        page = tl.load(table + first // PAGE).to(tl.int64) * page_stride
-        places, seen = (first % PAGE + offsets)[:, None], first + offsets < end
+        seen = first + offsets < end
+        if chosen is None:
+            page = tl.load(table + first // PAGE).to(tl.int64) * page_stride
+            places = (first % PAGE + offsets)[:, None]
+        else:
+            listed = tl.load(chosen + token.to(tl.int64) * CHOSEN + first + offsets, seen, other=0)
+            page = (tl.load(table + listed // PAGE).to(tl.int64) * page_stride)[:, None]
+            places = (listed % PAGE)[:, None]
         key = tl.load(keys + page + places * KEY + ks, seen[:, None] & (ks < KEY), other=0.0)
         latent = tl.load(values + page + places * RANK + ls, seen[:, None] & (ls < RANK), other=0.0)
         key, latent = key.to(queries.dtype), latent.to(queries.dtype)
@@ -76,7 +88,12 @@ def _suits_hopper_kernel(pages: KvPages) -> bool:
 
 
 def latent_attention(
-    query: Tensor, latent_query: Tensor, pages: KvPages, scale: float, layout: Layout
+    query: Tensor,
+    latent_query: Tensor,
+    pages: KvPages,
+    scale: float,
+    layout: Layout,
+    chosen: Tensor | None = None,
 ) -> Tensor:
     assert query.is_contiguous() and latent_query.is_contiguous()
     out, (tokens, heads, key_size) = torch.empty_like(latent_query), query.shape
@@ -84,8 +101,10 @@ def latent_attention(
     # float32 products run without tensor cores, where large tiles only spill.
     wide = query.dtype == torch.float32
     block_heads, tile = (16, 16) if wide else (min(64, padded(heads)), min(32, page_size))
-    kernel, blocking = _attend, [block_heads, tile, padded(key_size), padded(rank)]
-    if _suits_hopper_kernel(pages):
+    listed = (None, 0) if chosen is None else (chosen, chosen.shape[1])
+    blocking: list[Any] = [block_heads, tile, padded(key_size), padded(rank), *listed]
+    kernel, num_split = _attend, layout.num_decodes if chosen is None else 0
+    if chosen is None and _suits_hopper_kernel(pages):
         from plait.kernels.gpu import latent_hopper
 
         kernel, blocking = latent_hopper.attend, [64]
@@ -93,16 +112,16 @@ def latent_attention(
     def attend(count: int, results: Tensor, log_weights: Tensor | None) -> None:
         kernel[(count * triton.cdiv(heads, blocking[0]),)](
             query, latent_query, *pages, results, log_weights, layout.page_table, layout.rows,
-            layout.positions, layout.split_offsets, layout.split_owners, layout.num_decodes,
+            layout.positions, layout.split_offsets, layout.split_owners, num_split,
             scale * math.log2(math.e), pages.keys.stride(0), layout.page_table.stride(0),
             heads, key_size, rank, page_size, _MIN_SPLIT_UNITS, *blocking,
             num_warps=8, num_stages=1 if wide else 3,
         )  # fmt: skip
 
-    if layout.num_decodes:
+    if num_split:
         partials = empty_partials(out, layout)
         attend(len(layout.split_owners), *partials)
         merge_splits(*partials, None, out, layout, _MIN_SPLIT_UNITS)
-    if layout.num_prefills:
-        attend(tokens - layout.num_decodes, out, None)
+    if tokens > num_split:
+        attend(tokens - num_split, out, None)
     return out

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from plait.kernels.gpu.matmul import dot, padded
-from plait.kernels.gpu.recurrence import softplus, step_rows
+from plait.kernels.gpu.recurrence import softplus, step_rows, taken_in
 from plait.kernels.interface import ScanGates
 from plait.kernels.layout import PIECE_TOKENS, Layout
 
@@ -19,32 +19,40 @@ def _time_step(time, bias, min_step, max_step):
 @triton.jit
 def _step(
     query, key, value, time, rate, bias, skip, min_step, max_step, states, out, sources, targets,
-    token_stride, time_stride, state_stride,
+    counts, token_stride, time_stride, state_stride,
     GROUPS: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
-    BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr,
+    BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    head, token = tl.program_id(1), tl.program_id(2).to(tl.int64)
+    head, sequence = tl.program_id(1), tl.program_id(2).to(tl.int64)
     ks, vs = tl.arange(0, BLOCK_KEY), tl.program_id(0) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)
-    outputs = out + (token * HEADS + head) * VALUE + vs
-    source, target = tl.load(sources + token).to(tl.int64), tl.load(targets + token).to(tl.int64)
+    outputs = out + (sequence * WIDTH * HEADS + head) * VALUE + vs
+    source, target = tl.load(sources + sequence), tl.load(targets + sequence)
     if target == 0:
-        tl.store(outputs, 0.0, vs < VALUE)
+        for step in tl.static_range(WIDTH):
+            tl.store(outputs + step * HEADS * VALUE, 0.0, vs < VALUE)
         return
     cells = states + (head * VALUE + vs[:, None]) * KEY + ks[None, :]
     inside = (vs < VALUE)[:, None] & (ks < KEY)[None, :]
-    state = tl.load(cells + source * state_stride, inside & (source > 0), other=0.0)
+    stored = tl.load(cells + source.to(tl.int64) * state_stride, inside & (source > 0), other=0.0)
 
-    key_at = token * token_stride + head // (HEADS // GROUPS) * KEY + ks
-    q = tl.load(query + key_at, ks < KEY, other=0.0).to(tl.float32)
-    k = tl.load(key + key_at, ks < KEY, other=0.0).to(tl.float32)
-    v = tl.load(value + token * token_stride + head * VALUE + vs, vs < VALUE).to(tl.float32)
-    own_time = tl.load(time + token * time_stride + head)
-    step = _time_step(own_time, tl.load(bias + head), min_step, max_step)
-    kept, skipped = tl.exp(-tl.load(rate + head) * step), tl.load(skip + head) * v
+    for step in tl.static_range(WIDTH):
+        token = sequence * WIDTH + step
+        key_at = token * token_stride + head // (HEADS // GROUPS) * KEY + ks
+        q = tl.load(query + key_at, ks < KEY, other=0.0).to(tl.float32)
+        k = tl.load(key + key_at, ks < KEY, other=0.0).to(tl.float32)
+        v = tl.load(value + token * token_stride + head * VALUE + vs, vs < VALUE).to(tl.float32)
+        own_time = tl.load(time + token * time_stride + head)
+        elapsed = _time_step(own_time, tl.load(bias + head), min_step, max_step)
+        kept, skipped = tl.exp(-tl.load(rate + head) * elapsed), tl.load(skip + head) * v
 
-    state = state.to(tl.float32) * kept + (step * v)[:, None] * k[None, :]
-    tl.store(cells + target * state_stride, state, inside)
-    tl.store(outputs, tl.sum(state * q[None, :], 1) + skipped, vs < VALUE)
+        state = stored.to(tl.float32) * kept + (elapsed * v)[:, None] * k[None, :]
+        if counts is None:
+            tl.store(
+                outputs + step * HEADS * VALUE, tl.sum(state * q[None, :], 1) + skipped, vs < VALUE
+            )
+        stored = taken_in(stored, state, counts, sequence, step)
+    if WIDTH == 1 or counts is not None:
+        tl.store(cells + target.to(tl.int64) * state_stride, stored, inside)
 
 
 @triton.jit(do_not_specialize=["num_decodes"])
@@ -107,8 +115,8 @@ def selective_scan(
     shape = groups, heads, key_size, value_size, block_key
     if layout.num_decodes:
         rows = step_rows(states)
-        _step[triton.cdiv(value_size, rows), heads, layout.num_decodes](
-            *given, *strides, *shape, rows, num_warps=1
+        _step[triton.cdiv(value_size, rows), heads, layout.num_stepped](
+            *given, layout.kept, *strides, *shape, rows, layout.width, num_warps=1
         )
     if layout.num_prefills:
         block_value, wide = min(32, padded(value_size)), value.dtype == torch.float32

@@ -15,6 +15,15 @@ def step_rows(states: Tensor) -> int:
 
 
 @triton.jit
+def taken_in(stored, state, counts, sequence, STEP: tl.constexpr):
+    """The state after a decode's token, rounded as it is stored; unless that token was rejected."""
+    new = state.to(stored.dtype)
+    if counts is not None:
+        new = tl.where(tl.load(counts + sequence) > STEP, new, stored)
+    return new
+
+
+@triton.jit
 def softplus(x):
     small = tl.exp(-tl.abs(x))
     # log(1 + small) loses a tiny `small` altogether, and heads with long memory live there.

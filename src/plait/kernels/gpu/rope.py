@@ -42,8 +42,8 @@ def _store(cells, x, inside):
 @triton.jit(do_not_specialize=["num_tokens", "table_stride"])
 def _rotate_and_store(
     query, key, value, out, query_gain, key_gain, eps, rotations, keys, values,
-    page_table, rows, positions, num_tokens, query_stride, query_head_stride, key_stride,
-    value_stride, page_stride, table_stride,
+    page_table, rows, positions, text_positions, num_tokens, query_stride, query_head_stride,
+    key_stride, value_stride, page_stride, table_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, VALUE: tl.constexpr,
     HALF: tl.constexpr, PAGE: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
@@ -52,22 +52,25 @@ def _rotate_and_store(
     head, columns = tl.program_id(1), tl.arange(0, BLOCK)[None, :]
     live = tokens < num_tokens
     inside = live & (columns < SIZE)
-    position = tl.load(positions + tokens, live, other=0)
+    angle = tl.load(text_positions + tokens, live, other=0)
     if head < HEADS:
         own = query + tokens * query_stride + head * query_head_stride
-        turned = _rotated(own, query_gain, eps, rotations, position, live, columns, SIZE, HALF)
+        turned = _rotated(own, query_gain, eps, rotations, angle, live, columns, SIZE, HALF)
         tl.store(out + (tokens * HEADS + head) * SIZE + columns, turned, inside)
     else:
+        position = tl.load(positions + tokens, live, other=0)
         row = tl.load(rows + tokens, live, other=0)
         slot = tl.load(page_table + row * table_stride + position // PAGE, live, other=0)
         kv_head = head - HEADS
         page, place = slot.to(tl.int64) * page_stride, position % PAGE * KV_HEADS + kv_head
         own = key + tokens * key_stride + kv_head * SIZE
-        turned = _rotated(own, key_gain, eps, rotations, position, live, columns, SIZE, HALF)
+        turned = _rotated(own, key_gain, eps, rotations, angle, live, columns, SIZE, HALF)
         _store(keys + page + place * SIZE + columns, turned, inside)
-        vs = tl.arange(0, BLOCK_VALUE)[None, :]
-        copied = tl.load(value + tokens * value_stride + kv_head * VALUE + vs, live & (vs < VALUE))
-        _store(values + page + place * VALUE + vs, copied, live & (vs < VALUE))
+        if VALUE > 0:
+            vs = tl.arange(0, BLOCK_VALUE)[None, :]
+            inside_value = live & (vs < VALUE)
+            copied = tl.load(value + tokens * value_stride + kv_head * VALUE + vs, inside_value)
+            _store(values + page + place * VALUE + vs, copied, inside_value)
 
 
 def rotate_and_store(
@@ -84,9 +87,10 @@ def rotate_and_store(
     out, half = query.new_empty(query.shape), rotations.shape[1] // 2
     _rotate_and_store[triton.cdiv(tokens, _BLOCK_TOKENS), heads + kv_heads](
         query, key, value, out, *(norms or (None, None, 0.0)), rotations if half else None, *pages,
-        layout.page_table, layout.rows, layout.positions, tokens, *query.stride()[:2],
-        key.stride(0), value.stride(0), pages.keys.stride(0), layout.page_table.stride(0),
-        heads, kv_heads, size, value_size, half, page_size, _BLOCK_TOKENS,
+        layout.page_table, layout.rows, layout.positions, layout.text_positions, tokens,
+        *query.stride()[:2], key.stride(0), value.stride(0), pages.keys.stride(0),
+        layout.page_table.stride(0), heads, kv_heads, size, value_size, half, page_size,
+        _BLOCK_TOKENS,
         triton.next_power_of_2(size), triton.next_power_of_2(value_size),
     )  # fmt: skip
     return out

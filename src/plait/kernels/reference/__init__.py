@@ -1,6 +1,11 @@
 """Plain PyTorch kernels: the definition of each operation, and the CPU path."""
 
-from plait.kernels.reference.attention import latent_attention, paged_attention, rotate_and_store
+from plait.kernels.reference.attention import (
+    choose_tokens,
+    latent_attention,
+    paged_attention,
+    rotate_and_store,
+)
 from plait.kernels.reference.experts import expert_mlp, route
 from plait.kernels.reference.linear import fp8_linear
 from plait.kernels.reference.pointwise import gated_rms_norm, rms_norm, silu_gate
@@ -9,6 +14,7 @@ from plait.kernels.reference.sampling import pick_tokens
 
 __all__ = [
     "causal_conv",
+    "choose_tokens",
     "expert_mlp",
     "fp8_linear",
     "gated_delta_rule",

@@ -1,13 +1,15 @@
 """Rotary embedding and attention over pages."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from plait.kernels.interface import FP8_MAX, HeadNorms, KvPages
-from plait.kernels.layout import Layout, Prefill
+from plait.kernels.interface import FP8_MAX, HeadNorms, KvPages, Selection, Skipping
+from plait.kernels.layout import MAX_INDEX_SCORES, Layout, Prefill, attention_tiles
+from plait.kernels.reference import sparse
 from plait.kernels.reference.pointwise import normalised
 
 Read = Callable[[Tensor, int], tuple[Tensor, Tensor]]
@@ -26,7 +28,7 @@ def rotate_and_store(
     if norms is not None:
         query = normalised(query, norms.query_gain, norms.eps)
         key = normalised(key, norms.key_gain, norms.eps)
-    cos, sin = rotations[layout.positions, None].chunk(2, dim=-1)
+    cos, sin = rotations[layout.text_positions, None].chunk(2, dim=-1)
     half = cos.shape[-1]
     heads = torch.cat([query, key], dim=1)
     first, second, rest = heads.tensor_split([half, 2 * half], dim=-1)
@@ -43,24 +45,119 @@ def rotate_and_store(
 
 
 def paged_attention(
-    query: Tensor, pages: KvPages, scale: float, gate: Tensor | None, layout: Layout
+    query: Tensor,
+    pages: KvPages,
+    scale: float,
+    gate: Tensor | None,
+    layout: Layout,
+    sparsity: Skipping | Selection | None = None,
 ) -> Tensor:
     def read(table: Tensor, length: int) -> tuple[Tensor, Tensor]:
         return _gather(pages, table, length, query.dtype)
 
-    out = _attend(query, read, query.shape[2], scale, layout)
+    if sparsity is None:
+        out = _attend(query, read, query.shape[2], scale, layout)
+    else:
+        out = _attend_sparsely(query, read, pages.keys.shape[1], scale, layout, sparsity)
     return out if gate is None else (out * gate.float().sigmoid()).to(out.dtype)
 
 
 def latent_attention(
-    query: Tensor, latent_query: Tensor, pages: KvPages, scale: float, layout: Layout
+    query: Tensor,
+    latent_query: Tensor,
+    pages: KvPages,
+    scale: float,
+    layout: Layout,
+    chosen: Tensor | None = None,
 ) -> Tensor:
     def read(table: Tensor, length: int) -> tuple[Tensor, Tensor]:
         keys, values = _gather(pages, table, length, query.dtype)
         return torch.cat([keys, values], dim=-1), values
 
     whole = torch.cat([query, latent_query], dim=-1)
-    return _attend(whole, read, latent_query.shape[2], scale, layout)
+    if chosen is None:
+        return _attend(whole, read, latent_query.shape[2], scale, layout)
+    out = torch.empty_like(latent_query)
+    for tokens, table, length in _blocks(layout):
+        keys, values = (array[0, :, 0] for array in read(table, length))
+        seen = torch.zeros(len(out[tokens]), layout.longest, dtype=torch.bool, device=out.device)
+        seen = seen.scatter_(1, chosen[tokens].long(), True)[:, :length]
+        scores = _causal((whole[tokens] @ keys.T).transpose(0, 1).float() * scale)
+        out[tokens] = _weighted(scores.masked_fill_(~seen, -torch.inf), values).transpose(0, 1)
+    return out
+
+
+def choose_tokens(
+    query: Tensor, shares: Tensor, keys: Tensor, count: int, layout: Layout
+) -> Tensor:
+    chosen = query.new_zeros(len(query), count, dtype=torch.int32)
+    for tokens, table, length in _blocks(layout):
+        own = _gather(KvPages(keys, keys), table, length, torch.float32)[0][0, :, 0]
+        scores = (shares[tokens, None].float() @ (query[tokens].float() @ own.T).relu_())[:, 0]
+        chosen[tokens, :length] = _causal(scores).topk(min(count, length)).indices
+    return chosen
+
+
+def _blocks(layout: Layout, most: int | None = None) -> Iterator[tuple[slice, Tensor, int]]:
+    """Runs of one sequence's tokens, each with its page table and its context's length."""
+    for token in range(layout.num_decodes):
+        table = layout.page_table[layout.rows[token], None]
+        yield slice(token, token + 1), table, int(layout.positions[token]) + 1
+    most = most or max(1, MAX_INDEX_SCORES // 16 // layout.longest)
+    for prefill in layout.prefills:
+        begin, stop = prefill.tokens.start, prefill.tokens.stop
+        for first in range(begin, stop, most):
+            end = min(first + most, stop)
+            yield (
+                slice(first, end),
+                layout.page_table[prefill.row, None],
+                prefill.start + end - begin,
+            )
+
+
+def _causal(scores: Tensor) -> Tensor:
+    """`scores` is [..., queries, context], and the queries are the context's last tokens."""
+    count = scores.shape[-2]
+    later = torch.ones(count, count, dtype=torch.bool, device=scores.device).triu(1)
+    scores[..., -count:].masked_fill_(later, -torch.inf)
+    return scores
+
+
+def _weighted(scores: Tensor, values: Tensor) -> Tensor:
+    return scores.softmax(-1).to(values.dtype) @ values
+
+
+def _attend_sparsely(
+    query: Tensor,
+    read: Read,
+    page_size: int,
+    scale: float,
+    layout: Layout,
+    sparsity: Skipping | Selection,
+) -> Tensor:
+    out, (most, tile) = torch.empty_like(query), attention_tiles(page_size, query.dtype)
+    blocks = _blocks(layout, most)
+    if isinstance(sparsity, Selection):
+        blocks = islice(blocks, layout.num_decodes)
+        for prefill in layout.prefills:
+            table = layout.page_table[prefill.row, None]
+            out[prefill.tokens] = _prefill(query[prefill.tokens], read, scale, table, prefill)
+    for tokens, table, length in blocks:
+        token, (keys, values) = tokens.start, (array[0] for array in read(table, length))
+        # [KV heads, their heads, queries, context]
+        grouped = query[tokens].unflatten(1, (keys.shape[1], -1)).permute(1, 2, 0, 3)
+        scores = _causal(grouped.float() @ keys.float().permute(1, 2, 0)[:, None] * scale)
+        if isinstance(sparsity, Selection):
+            seen = sparse.selected(keys, sparsity.probes[token], sparsity)
+        elif token < layout.num_decodes:
+            splits = int(layout.split_offsets[token + 1] - layout.split_offsets[token])
+            seen = sparse.unskipped_in_decode(scores[:, :, 0], sparsity, tile, splits)
+        else:
+            seen = sparse.unskipped_in_prefill(scores.flatten(0, 1), sparsity, tile)
+        scores.masked_fill_(~seen.reshape(len(scores), -1, 1, length), -torch.inf)
+        mixed = _weighted(scores, values.transpose(0, 1)[:, None])
+        out[tokens] = mixed.flatten(0, 1).transpose(0, 1)
+    return out
 
 
 def _attend(query: Tensor, read: Read, value_size: int, scale: float, layout: Layout) -> Tensor:

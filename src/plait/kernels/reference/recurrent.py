@@ -35,12 +35,17 @@ def causal_conv(
     bias: Tensor | None = None,
     silu: bool = True,
 ) -> Tensor:
-    out, kept, decodes = x.new_empty(x.shape), len(taps) - 1, layout.num_decodes
+    out, kept, decodes = x.new_empty(x.shape), len(taps) - 1, layout.num_stepped
     history = _read(states, layout.sources)
     if decodes:
-        window = torch.cat([history[:decodes], x[:decodes, None]], dim=1)
-        out[:decodes] = _convolve(window, taps, bias, silu)[:, 0]
-        states[layout.targets[:decodes]] = window[:, 1:]
+        new = x[: layout.num_decodes].unflatten(0, (decodes, -1))
+        window = torch.cat([history[:decodes], new], dim=1)
+        out[: layout.num_decodes] = _convolve(window, taps, bias, silu).flatten(0, 1)
+        if layout.kept is not None:
+            latest = layout.kept[:, None] + torch.arange(kept, device=x.device)
+            states[layout.targets] = window.take_along_dim(latest[..., None], dim=1)
+        elif layout.width == 1:
+            states[layout.targets[:decodes]] = window[:, 1:]
     for prefill, before in zip(layout.prefills, history[decodes:], strict=True):
         window = torch.cat([before, x[prefill.tokens]])
         out[prefill.tokens] = _convolve(window, taps, bias, silu)
@@ -91,11 +96,20 @@ def _recur(
     layout: Layout,
 ) -> Tensor:
     """Carry each state from its source, past its snapshots, to its target."""
-    out, decodes = inputs[0].new_empty(len(inputs[0]), *states.shape[1:3]), layout.num_decodes
+    out, decodes = inputs[0].new_empty(len(inputs[0]), *states.shape[1:3]), layout.num_stepped
     before = _read(states, layout.sources).float()
-    if decodes:
-        out[:decodes] = run_step(before[:decodes], *(x[:decodes] for x in inputs))
-        states[layout.targets[:decodes]] = before[:decodes].to(states.dtype)
+    for step in range(layout.width if decodes else 0):
+        tokens = slice(step, layout.num_decodes, layout.width)
+        out[tokens] = run_step(before[:decodes], *(x[tokens] for x in inputs))
+        stored = before[:decodes].to(states.dtype)
+        if layout.width == 1:
+            states[layout.targets[:decodes]] = stored
+            break
+        if layout.kept is not None:
+            ending = layout.kept == step + 1
+            states[layout.targets[ending]] = stored[ending]
+        # Rounded as it would be between two steps.
+        before = stored.float()
     for prefill, state in zip(layout.prefills, before[decodes:], strict=True):
         for piece, slot in prefill.pieces:
             by_head = (x[piece].transpose(0, 1) for x in inputs)

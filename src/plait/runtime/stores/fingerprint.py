@@ -8,20 +8,27 @@ from xxhash import xxh3_128
 
 from plait.cache.spec import CacheSpec
 from plait.config.checkpoint import Checkpoint
+from plait.config.features import skip_factors
+from plait.config.options import Options
 from plait.config.settings import Precision
 
 _READ_BYTES = 16 << 20
 
 
-def fingerprint(checkpoint: Checkpoint, spec: CacheSpec, precision: Precision, dummy: bool) -> str:
+def fingerprint(
+    checkpoint: Checkpoint, spec: CacheSpec, precision: Precision, options: Options
+) -> str:
     """Reads every byte of the weights: a fine-tune may change only a few."""
-    if dummy:
+    if options.load_format == "dummy":
         weights = ["random", precision.device]
     else:
         with ThreadPoolExecutor(8) as pool:
             weights = list(pool.map(_hash_file, checkpoint.weight_files()))
     layout = [(array.name, int(array.kind), array.shape, array.dtype) for array in spec.arrays]
-    facts = weights, checkpoint.config, precision.dtype, layout, spec.page_size
+    facts = [weights, checkpoint.config, precision.dtype, layout, spec.page_size]
+    if options.sparse_attention == "skip_softmax":
+        # What it caches is approximate, and must not reach a later engine that is exact.
+        facts.append(skip_factors(options))
     return xxh3_128(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 

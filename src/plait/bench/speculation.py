@@ -1,0 +1,77 @@
+"""Decoding with drafts against decoding without, each on an engine of its own."""
+
+import time
+from dataclasses import replace
+
+import msgspec
+
+from plait.bench import ceilings
+from plait.bench.report import Report
+from plait.bench.steady import Workload
+from plait.config.checkpoint import Checkpoint
+from plait.config.options import Options
+from plait.errors import ConfigError
+from plait.runtime.build import Built, build_engine
+
+_WARM_STEPS = 8
+
+
+def measure(
+    model: str,
+    options: Options,
+    batch_sizes: list[int],
+    context: int,
+    steps: int,
+    forced_length: int | None,
+) -> Report:
+    if not options.speculate:
+        raise ConfigError("This benchmark needs --speculate.")
+    checkpoint, timings = Checkpoint.open(model), []
+    for own in (options, msgspec.structs.replace(options, speculate=None, draft_tokens=None)):
+        built = build_engine(checkpoint, own)
+        if own.speculate and forced_length:
+            _force(built, forced_length)
+        workload = Workload(built.engine, built.info.vocab_size)
+        timings.append([_decode(workload, size, context, steps) for size in batch_sizes])
+        device = ceilings.device_name(built.executor.device)
+        built.engine.close()
+    acceptance = f"FORCED to {forced_length} tokens a step, so the output is not the model's"
+    return {
+        "model": model,
+        "device": device,
+        "dummy_weights": options.load_format == "dummy",
+        "acceptance": acceptance if forced_length else "real, on prompts of random tokens",
+        "decode": [
+            {
+                "batch_size": size,
+                "tokens_per_step": round(tokens / size, 2),
+                "step_ms": round(seconds * 1e3, 3),
+                "plain_step_ms": round(plain_seconds * 1e3, 3),
+                "tokens_per_s": round(tokens / seconds),
+                "speedup": round(tokens / seconds / (size / plain_seconds), 3),
+            }
+            for size, (tokens, seconds), (_, plain_seconds) in zip(batch_sizes, *timings, strict=True)
+        ],
+    }
+
+
+def _force(built: Built, length: int) -> None:
+    pacer = built.engine.scheduler.pacer
+    assert pacer
+    if pacer.speculation.drafter or length > pacer.speculation.max_drafts + 1:
+        raise ConfigError("--force-length needs --speculate mtp, and at most --draft-tokens + 1.")
+    built.executor.sampler.forced_kept = length
+    # Drafts that seem to cost less than nothing are always made in full.
+    pacer.speculation = replace(pacer.speculation, draft_cost=-0.01, row_cost=0)
+
+
+def _decode(workload: Workload, batch_size: int, context: int, steps: int) -> tuple[float, float]:
+    """The tokens and the seconds of a mean step."""
+    scheduler = workload.engine.scheduler
+    lengths = workload.start_decoding(batch_size, context)
+    workload.decode(batch_size, context, _WARM_STEPS)
+    before, began = scheduler.generated_tokens, time.perf_counter()
+    workload.decode(batch_size, context, steps)
+    seconds, tokens = time.perf_counter() - began, scheduler.generated_tokens - before
+    workload.drain(abort=list(lengths))
+    return tokens / steps, seconds / steps

@@ -1,0 +1,51 @@
+"""A multi-token-prediction head: from a hidden state and the next token, to the token after."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from plait.layers.base import Step, Weight, placeholder, prefixed
+from plait.layers.norm import RmsNorm
+from plait.models.blocks import Block, Stack
+
+
+class MtpNames(NamedTuple):
+    """In a checkpoint."""
+
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    norm: str
+
+
+class MtpHead(nn.Module):
+    """It shares the decoder's embedding and output head."""
+
+    def __init__(
+        self,
+        names: MtpNames,
+        blocks: list[Block],
+        norm: Callable[[int], RmsNorm],
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__()
+        self.names, width = names, len(blocks[0].norm.gain)
+        self.embedding_norm, self.hidden_norm = norm(width), norm(width)
+        # Quantized checkpoints leave this one wide, without always saying so.
+        self.projection = placeholder(width, 2 * width, dtype=dtype)
+        self.stack = Stack(blocks, names.norm, norm(width))
+
+    def weights(self) -> dict[str, Weight]:
+        return {
+            **prefixed(self.names.embedding_norm, self.embedding_norm.weights()),
+            **prefixed(self.names.hidden_norm, self.hidden_norm.weights()),
+            f"{self.names.projection}.weight": Weight(self.projection),
+            **self.stack.weights(),
+        }
+
+    def forward(self, embedded: Tensor, hidden: Tensor, step: Step) -> Tensor:
+        both = torch.cat([self.embedding_norm(embedded, step), self.hidden_norm(hidden, step)], 1)
+        return self.stack(F.linear(both, self.projection), step)

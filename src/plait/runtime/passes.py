@@ -1,0 +1,126 @@
+"""The model's work in one step, in phases that can each be a CUDA graph."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from plait.kernels.interface import Kernels
+from plait.kernels.layout import Layout
+from plait.layers.base import Step
+from plait.layers.sparse import Sparse
+from plait.models.decoder import Decoder
+from plait.runtime.sampler import Sampler
+
+Phase = Literal["draft", "forward", "settle"]
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """What outlives a step. Graphs hold these tensors' addresses."""
+
+    decoder: Decoder
+    kernels: Kernels
+    sampler: Sampler
+    page_table: Tensor
+    logits: Tensor
+    drafts: Tensor
+    outlooks: Tensor
+    """For each row, the MTP head's output at its latest token, which gives its next draft."""
+
+    def phases(self, width: int) -> list[Phase]:
+        """Sampling comes after "forward"."""
+        mtp = self.decoder.mtp is not None
+        needed: dict[Phase, bool] = {
+            "draft": mtp and width > 1,
+            "forward": True,
+            "settle": mtp or width > 1,
+        }
+        return [phase for phase, is_needed in needed.items() if is_needed]
+
+    def drafts_of(self, num_rows: int, width: int) -> Tensor:
+        return self.drafts[: num_rows * (width - 1)].view(num_rows, width - 1)
+
+
+class Pass:
+    """`sent` holds a `Layout`'s arrays, and those that are taken out of it below."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        sent: dict[str, Tensor],
+        width: int,
+        longest: int,
+        sparse: Sparse | None,
+    ) -> None:
+        self._workspace, fields = workspace, dict(sent)
+        self._rows = fields.pop("sequence_rows")
+        self._prefill = {name: fields.pop(name) for name in _PREFILL_ARRAYS if name in fields}
+        self._one_each: dict[str, Any] = {
+            name.removeprefix("draft_"): fields.pop(name)
+            for name in sent
+            if name.startswith("draft_")
+        }
+        num_decodes = len(sent["split_offsets"]) - 1
+        layout = Layout(workspace.page_table, num_decodes, longest, **fields, width=width)
+        self._step = Step(workspace.kernels, layout, sparse, [])
+
+    def draft(self) -> None:
+        own, layout = self._workspace, self._step.layout
+        drafts = own.drafts_of(len(self._rows), layout.width)
+        hidden = own.outlooks.index_select(0, self._rows)
+        zeros = hidden.new_zeros(len(hidden), 2, dtype=torch.int32)
+        greedy = zeros.view(torch.float32).flatten()
+        layout = replace(
+            layout, num_decodes=len(hidden), rows=self._rows, width=1, **self._one_each
+        )
+        for index in range(drafts.shape[1]):
+            logits = hidden @ own.decoder.head.T
+            drafts[:, index] = own.kernels.pick_tokens(logits, greedy[: len(hidden)], greedy, zeros)
+            if index + 1 < drafts.shape[1]:
+                step = self._step._replace(layout=layout.advanced(index))
+                hidden = own.decoder.look_ahead(drafts[:, index], hidden, step)
+
+    def forward(self) -> None:
+        """Leaves every token's `hidden` state, and the logits to sample from in the workspace."""
+        own, layout = self._workspace, self._step.layout
+        rows = self._rows[: layout.num_stepped]
+        layout.targets[: len(rows)].masked_fill_(own.sampler.stopped.index_select(0, rows), 0)
+        tokens = own.sampler.last_tokens.index_select(0, rows)
+        if layout.width > 1:
+            tokens = torch.cat(
+                [tokens[:, None], own.drafts_of(len(rows), layout.width)], 1
+            ).flatten()
+        if self._prefill:
+            tokens = torch.cat([tokens, self._prefill["tokens"]])
+        self._tokens, self.hidden = tokens, own.decoder(tokens, self._step)
+        last = (
+            self.hidden.index_select(0, self._prefill["wanted"]) if self._prefill else self.hidden
+        )
+        torch.mm(last, own.decoder.head.T, out=own.logits[: len(last)])
+
+    def settle(self) -> None:
+        """Bring recurrent state to the last accepted token, and the MTP head's KV level with it."""
+        own, layout, count = self._workspace, self._step.layout, len(self._rows)
+        # A padding row's count is left over from another step.
+        kept = own.sampler.kept[:count].clamp(1, layout.width) if layout.width > 1 else None
+        for replay in self._step.replays:
+            replay(replace(layout, kept=kept))
+        if own.decoder.mtp is None:
+            return
+        following, ends = own.sampler.last_tokens.index_select(0, self._rows), None
+        if kept is not None:
+            following = own.sampler.picked[: count * layout.width]
+            ends = torch.arange(count, device=kept.device) * layout.width + kept - 1
+        elif self._prefill:
+            ends, known = self._prefill["ends"].long(), self._prefill["next_tokens"]
+            following = self._tokens.roll(-1).index_copy_(
+                0, ends, following.where(known < 0, known)
+            )
+        outlooks = own.decoder.look_ahead(following, self.hidden, self._step)
+        outlooks = outlooks if ends is None else outlooks.index_select(0, ends)
+        own.outlooks.index_copy_(0, self._rows.long(), outlooks)
+
+
+_PREFILL_ARRAYS = "tokens", "wanted", "ends", "next_tokens"

@@ -1,0 +1,100 @@
+"""Writes the scheduler's decisions out as a plan."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from plait.cache.manager import CacheManager
+from plait.cache.pool import NO_IDS
+from plait.cache.spec import Ints
+from plait.scheduler.plan import Admission, Plan, Scoring
+from plait.scheduler.sequence import Rows, Running
+
+
+class Decodes(NamedTuple):
+    rows: Ints
+    width: int = 1
+    drafts: Ints | None = None
+
+
+class Prefill(NamedTuple):
+    running: Running
+    start: int
+    end: int
+
+
+class Planner:
+    """Looks up slots. That must come last, because any allocation may move them."""
+
+    def __init__(self, cache: CacheManager, rows: Rows, running: dict[int, Running]) -> None:
+        self._cache, self._rows, self._running = cache, rows, running
+        self._page_moves = 0
+        self.grown: set[Running] = set()
+        """Those with pages that the executor's table lacks."""
+
+    def build(self, decodes: Decodes, prefills: list[Prefill], admissions: list[Admission]) -> Plan:
+        cache, table, num_decodes = self._cache, self._rows, len(decodes.rows)
+        rows = np.concatenate([decodes.rows, np.array([p.running.row for p in prefills], np.int32)])
+        starts, counts = table.computed[rows], np.full(len(rows), decodes.width, np.int32)
+        targets, next_tokens = table.states[rows], np.full(len(rows), -1, np.int32)
+        sources, tokens, written, scorings, pruned = targets.copy(), [NO_IDS], [], [], []
+        for index, (running, start, end) in enumerate(prefills, num_decodes):
+            lease, sequence, request = running.lease, running.sequence, running.sequence.request
+            counts[index] = end - start
+            tokens.append(sequence.tokens[start:end])
+            if end < len(sequence.tokens):
+                next_tokens[index] = sequence.tokens[end]
+            elif lease.extra_tokens:
+                # It decodes only once its snapshots are published and its pages are swapped.
+                pruned.append(index)
+            else:
+                table.decoding[running.row] = True
+            if request.prompt_logprobs is not None and start + 1 < len(request.prompt):
+                following = request.prompt[start + 1 : end + 1]
+                scorings.append(Scoring(index, following, request.prompt_logprobs))
+            if start == lease.hit_length:
+                sources[index] = lease.source[0] if len(lease.source) else 0
+            for position, state in sorted(lease.snapshots.items()):
+                if position > start and len(state):
+                    written.append((index, position, state[0]))
+        snapshots = np.array(written, np.int32).reshape(-1, 3).T
+        snapshots[2] = cache.state_slots(snapshots[2])
+        table.computed[rows] += counts
+        return Plan(
+            ops=cache.take_ops(),
+            admissions=admissions,
+            table_updates=self._table_updates(),
+            rows=rows,
+            request_ids=table.request_ids[rows],
+            starts=starts,
+            counts=counts,
+            num_decodes=num_decodes,
+            tokens=np.concatenate(tokens),
+            sources=cache.state_slots(sources),
+            targets=cache.state_slots(targets),
+            snapshots=snapshots,
+            sampled=np.flatnonzero(next_tokens < 0).astype(np.int32),
+            next_tokens=next_tokens,
+            dropped=table.dropped[rows],
+            width=decodes.width,
+            drafts=decodes.drafts,
+            scorings=scorings,
+            pruned=pruned,
+        )
+
+    def _table_updates(self) -> Ints:
+        if self._page_moves != self._cache.memory.page_moves:
+            self._page_moves = self._cache.memory.page_moves
+            for running in self._running.values():
+                running.pages_sent = 0
+                self.grown.add(running)
+        updates = [np.zeros((3, 0), np.int32)]
+        for running in self.grown:
+            pages, sent = running.lease.pages, running.pages_sent
+            update = np.empty((3, len(pages) - sent), np.int32)
+            update[0], update[1] = running.row, np.arange(sent, len(pages))
+            update[2] = self._cache.page_slots(pages[sent:])
+            updates.append(update)
+            running.pages_sent = len(pages)
+        self.grown.clear()
+        return np.concatenate(updates, axis=1)

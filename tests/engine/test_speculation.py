@@ -1,0 +1,220 @@
+"""Drafts change how many tokens a step gives, and nothing else."""
+
+import itertools
+import json
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+from plait import CheckpointError, ConfigError, SamplingParams
+from plait.scheduler.speculation import repeat_earlier_text
+from support import tiny_models
+from support.chats import TOOLS, user
+from support.engines import (
+    KV_BYTES,
+    SCALED,
+    STATE_BYTES,
+    assert_matches,
+    expected_logits,
+    greedy,
+    oracle,
+    tokens,
+)
+from support.mtp_oracle import MtpOracle
+from support.places import POCKET
+
+METHODS = pytest.mark.parametrize("method", ["mtp", "ngram"])
+
+
+def scripted(truth, patterns):
+    """Drafts `truth`, but wrongly wherever the next of `patterns` says so."""
+    patterns = itertools.cycle(patterns)
+
+    def draft(known, count):
+        right = np.resize(truth[len(known) :], count)
+        return ((right + ~np.array(next(patterns)[:count])) % 256).astype(np.int32)
+
+    return draft
+
+
+def counts(llm):
+    stats = llm.cache_stats()
+    return stats["accepted_draft_tokens"], stats["draft_tokens"]
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "nemotron_h", "lfm2", "deepseek_v32"])
+def test_every_acceptance_pattern(start, tiny, family):
+    model, prompt = tiny(family), tokens(60)
+    llm = start(model, speculate="ngram", page_size=16)
+    llm.always_draft(lambda *_: None)
+    truth = prompt + llm.generate(prompt, greedy(40), cache_salt="plain")[0].outputs[0].token_ids
+    patterns = list(itertools.product([True, False], repeat=3))
+    llm.always_draft(scripted(truth, patterns))
+    # Eight steps accept 3, 2, 1, 1, 0, 0, 0 and 0 drafts, and the ninth all three.
+    (result,) = llm.generate(prompt, greedy(1 + 15 + 4))
+    assert counts(llm) == (10, 27) and result.outputs[0].token_ids == truth[60:80]
+    (next_turn,) = llm.generate(truth[:80] + tokens(5), greedy())
+    assert next_turn.num_cached_tokens == 79
+    assert_matches(model, [result, next_turn])
+
+
+@pytest.mark.parametrize("offset", range(4))
+def test_a_stop_id_inside_an_accepted_run_then_the_next_turn(start, tiny, offset):
+    model, prompt = tiny("qwen3_5"), tokens(30)
+    llm = start(model, speculate="ngram")
+    reply = llm.generate(prompt, greedy(20), cache_salt="plain")[0].outputs[0].token_ids
+    llm.always_draft(scripted(prompt + reply, [[True] * 3]))
+    length = 2 + offset
+    assert reply[length - 1] not in reply[: length - 1]
+    (stopped,) = llm.generate(prompt, greedy(20, stop_token_ids=[reply[length - 1]]))
+    assert (stopped.outputs[0].token_ids, llm.plans[-1].width) == (reply[:length], 4)
+    (next_turn,) = llm.generate(prompt + reply[:length] + tokens(5), greedy())
+    assert next_turn.num_cached_tokens == 30 + length - 1
+    assert_matches(model, [stopped, next_turn])
+
+
+def test_the_trained_head_counts_and_a_stop_string_cuts_its_run(start):
+    llm, how = start(POCKET, speculate="mtp"), dict(chat_template_kwargs={"enable_thinking": False})
+    question, counted = [user("Count from 3 to 50.")], ", ".join(map(str, range(3, 51))) + "."
+    results = [llm.chat(question, greedy(300, ignore_eos=False), **how)[0] for _ in range(3)]
+    assert [result.outputs[0].text for result in results] == [counted] * 3
+    length = len(results[0].prompt_token_ids)
+    assert [result.num_cached_tokens for result in results] == [0, length - 1, length - 1]
+    accepted, drafted = counts(llm)
+    assert accepted > 0.8 * drafted > 200
+    for number in range(20, 24):
+        (cut,) = llm.chat(question, greedy(300, ignore_eos=False, stop=f", {number}"), **how)
+        assert cut.outputs[0].text == counted[: counted.index(f", {number}")]
+        history = cut.prompt_token_ids + cut.outputs[0].token_ids
+        results += cut, *llm.generate(history + tokens(3), greedy())
+        assert results[-1].num_cached_tokens == len(history) - 1
+    assert_matches(POCKET, results)
+
+
+@METHODS
+def test_seeded_replies_are_those_of_plain_decoding(start, method):
+    chats = [[user("Tell me a story about the otter.")], [user("Repeat: " + "otter tiger " * 9)]]
+    schema = {"type": "array", "items": {"enum": ["otter", "tiger"]}, "minItems": 6}
+    settings = [
+        dict(temperature=1.2, top_p=0.9, n=2),
+        dict(frequency_penalty=0.7, presence_penalty=0.5, repetition_penalty=1.3),
+        dict(json_schema=schema, logit_bias={2: 5}),
+    ]
+    plain, drafting = start(POCKET), start(POCKET, speculate=method, max_batch_tokens=40)
+    drafting.always_draft()
+
+    def replies(llm):
+        each = [SamplingParams(seed=3, max_tokens=50, logprobs=1, **own) for own in settings]
+        results = llm.chat([chat for chat in chats for _ in each], each * 2)
+        results += llm.chat(
+            [user("What is the weather in Paris and Oslo?")],
+            greedy(90, ignore_eos=False),
+            tools=TOOLS,
+            tool_choice="required",
+        )
+        assert_matches(POCKET, results, is_greedy=False)
+        return [reply.token_ids for result in results for reply in result.outputs]
+
+    assert replies(drafting) == replies(plain)
+    accepted, drafted = counts(drafting)
+    assert 20 < accepted < drafted
+
+
+def test_sampled_tokens_keep_their_distribution(start, tiny):
+    model, prompt, draws = tiny("qwen3_5"), tokens(8), 600
+    llm = start(model, speculate="ngram", draft_tokens=1, max_batch_size=32)
+    first, likeliest = llm.generate(prompt, greedy(2))[0].outputs[0].token_ids
+    llm.always_draft(lambda *_: np.array([likeliest], np.int32))
+    llm.cache.check = lambda: None
+    each = [SamplingParams(max_tokens=3, top_k=4, seed=seed) for seed in range(draws)]
+    # One batch at a time, because a step with a prefill has no drafts.
+    results = (llm.generate([prompt] * 30, each[at : at + 30]) for at in range(0, draws, 30))
+    replies = [result.outputs[0].token_ids for batch in results for result in batch]
+    seen = Counter(reply[1] for reply in replies if reply[0] == first)
+    best = expected_logits(model, prompt, [first, 0])[1].topk(4)
+    expected = best.values.softmax(0) * seen.total()
+    found = torch.tensor([seen[token] for token in best.indices.tolist()])
+    # Three degrees of freedom pass 16.3 once in a thousand.
+    assert found.sum() == seen.total() > 100 and ((found - expected) ** 2 / expected).sum() < 16.3
+    assert counts(llm)[0] > 20
+
+
+def with_head(tiny, tmp_path, family, **config):
+    folder = shutil.copytree(tiny(family, **config), tmp_path / "model")
+    tiny_models.add_mtp(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3_5", "qwen3_next", "glm4_moe", "deepseek_v3", "deepseek_v32"]
+)
+def test_drafts_are_those_of_a_head_made_from_transformers_layers(start, tiny, tmp_path, family):
+    model = with_head(tiny, tmp_path, family)
+    llm, drafts = start(model, speculate="mtp", max_batch_tokens=23), []
+    llm.always_draft()
+    step = llm.engine.step
+
+    def step_and_look():
+        progress = step()
+        if llm.plans and llm.plans[-1].width == 4:
+            drafts.append(
+                (int(llm.plans[-1].starts[0]), llm.executor._workspace.drafts[:3].tolist())
+            )
+        return progress
+
+    llm.engine.step = step_and_look
+    (result,) = llm.generate(tokens(60), greedy(9))
+    assert_matches(tiny(family), [result])
+    text, head = tokens(60) + result.outputs[0].token_ids, MtpOracle(model, oracle(tiny(family)))
+    assert len(drafts) >= 4
+    assert drafts == [(at, head.drafts(text[: at + 1], 3)) for at, _ in drafts]
+
+
+def test_with_tiers_and_preemption(start, tiny, tmp_path):
+    model = with_head(tiny, tmp_path, "qwen3_5", **SCALED)
+    budget = 4 * STATE_BYTES + 600 * KV_BYTES
+    options = dict(host_cache=3 * budget, disk_cache=tmp_path / "disk", page_size=16)
+    llm = start(model, speculate="mtp", cache_memory=budget, **options)
+    llm.always_draft()
+    results = llm.generate([tokens(60, seed) for seed in range(3)], greedy(110))
+    assert llm.cache_stats()["preemptions"] and counts(llm)[1] > 300
+    for above in ([], ["device"], ["device", "host"]):
+        llm.push_down(*above)
+        results += llm.generate(tokens(100), greedy(6))
+    assert (results[-2].reuse.host, results[-1].reuse.disk) == (99, 99)
+    assert_matches(tiny("qwen3_5", **SCALED), results)
+
+
+def test_it_drafts_less_when_drafts_fail_or_the_batch_is_large(start, tiny, tmp_path):
+    llm = start(with_head(tiny, tmp_path, "qwen3_5"), speculate="mtp", max_batch_size=160)
+    llm.generate(tokens(10), greedy(150))
+    widths = [plan.width for plan in llm.plans if plan.num_decodes]
+    assert widths[0] == 4 and 0 < sum(width > 1 for width in widths[50:]) < 20
+    pacer = llm.engine.scheduler.pacer
+    for row in range(160):
+        pacer.start(row)
+    assert [pacer.best_width(np.arange(size), 99) for size in (2, 160)] == [4, 1]
+
+
+def test_ngram_drafts():
+    def draft(text, count=3):
+        found = repeat_earlier_text(np.frombuffer(text.encode(), np.uint8), count)
+        return None if found is None else found.tobytes().decode()
+
+    assert draft("xabc1 yabc2 zbc3 abc") == "2 z"
+    assert (draft("ababab", 5), draft("aaa")) == ("ababa", "aaa")
+    assert draft("a") is draft("abcb") is None
+
+
+def test_a_checkpoint_with_no_head_says_so(start, tiny, tmp_path):
+    with pytest.raises(CheckpointError, match=r"checkpoint has none: it lacks mtp\.fc\.weight"):
+        start(tiny("qwen3_5"), speculate="mtp")
+    folder = shutil.copytree(tiny("glm4_moe"), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text()) | {"num_nextn_predict_layers": 0}
+    (folder / "config.json").write_text(json.dumps(config))
+    for model in (folder, tiny("llama")):
+        with pytest.raises(ConfigError, match="needs an MTP head, and this model has none"):
+            start(model, speculate="mtp")

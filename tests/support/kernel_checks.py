@@ -1,0 +1,43 @@
+"""Compares a Triton kernel with its reference: on a GPU, or else under Triton's interpreter."""
+
+import pytest
+import torch
+
+from plait.kernels import gpu, reference
+from support.kernel_cases import DEVICE, Case
+
+ON_GPU = DEVICE.type == "cuda"
+# The interpreter's bfloat16 products are wrong.
+DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * ON_GPU]
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+quiet = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+real_size = pytest.mark.skipif(not ON_GPU, reason="too slow for the interpreter")
+
+
+def mixed_step(dtype, **how):
+    prefills = [(0, 1, []), (0, 150, [1, 64, 67, 149]), (37, 2, [38, 39]), (128, 70, [192])]
+    return Case(dtype, [1, 63, 64, 300], prefills, **how)
+
+
+def widened(value):
+    """A float32 copy, so that the reference neither rounds nor shares a pool with the kernel."""
+    if isinstance(value, torch.Tensor):
+        return value.to(torch.float32 if value.is_floating_point() else None, copy=True)
+    return type(value)(*map(widened, value)) if isinstance(value, tuple) else value
+
+
+def assert_close(got, want, dtype, slack=1):
+    """Row by row, so that one bad token or slot cannot hide. NaN only where nothing was written."""
+    assert torch.equal(got.isnan(), want.isnan())
+    got, want = (x.float().nan_to_num().flatten(1) for x in (got, want))
+    assert ((got - want).norm(dim=1) <= slack * TOLERANCE[dtype] * want.norm(dim=1)).all()
+
+
+def compare(name, arguments, dtype):
+    """Returns the arguments as the kernel and as the reference left them."""
+    wide = [widened(argument) for argument in arguments]
+    got, want = getattr(gpu, name)(*arguments), getattr(reference, name)(*wide)
+    assert not want.isnan().any()
+    assert_close(got, want, dtype)
+    return got, wide
