@@ -43,6 +43,8 @@ def test_text_in_the_file_stays_text(tmp_path, encoding):
         ("max_batch_size: 0", "max_batch_size.*>= 1"),
         ("port: 1\nport: 2", "port is repeated on line 2"),
         ("api_key: ''", "api_key"),
+        ("api_key:\nport: 1", "api_key has no value"),
+        ("api-key: #5ecret", "api-key has no value"),
         ("- a", "key: value"),
         ("a: [", "not valid YAML"),
     ],

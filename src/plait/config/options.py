@@ -164,4 +164,8 @@ def _read_file(path: Path) -> dict[Any, Any]:
         raise ConfigError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(content, dict | None):
         raise ConfigError(f"{path} must hold `key: value` lines.")
+    # A blank means the default, which for this one option is a server that anyone may use.
+    for key in ("api_key", "api-key"):
+        if content and key in content and content[key] is None:
+            raise ConfigError(f"{key} has no value in {path}. Give one, or remove the line.")
     return content or {}
