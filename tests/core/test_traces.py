@@ -48,6 +48,7 @@ def test_every_way_of_saving_reads_the_same(tmp_path, content):
         ('{"input_length": -5}', "input_length must be .* not -5"),
         ('{"input_length": 5, "output_length": 1, "hash_ids": "x"}', "hash_ids must be"),
         ('{"input_length": 99, "output_length": 1, "hash_ids": [1, 2]}', "--block-tokens"),
+        ('{"timestamp": Infinity, "input_length": 5, "hash_ids": [1]}', "timestamp .* not inf"),
     ],
 )
 def test_a_bad_row_is_reported_by_line(tmp_path, line, cause):

@@ -108,7 +108,7 @@ class Trace:
                 f"{len(ids)} hash_ids; is --block-tokens right?"
             )
         timestamp = row.get("timestamp", self._rows[-1].timestamp if self._rows else 0)
-        if type(timestamp) not in (int, float) or timestamp != timestamp:
+        if type(timestamp) not in (int, float) or not -np.inf < timestamp < np.inf:
             raise ValueError(f"timestamp must be a number, not {timestamp!r:.40}")
         # A last block without an id is text of its own.
         ids = [*ids, f"tail of {len(self._rows)}"][:started]
