@@ -45,7 +45,8 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 VOCAB = 151_936
-MAX_LEN = 262_144
+# vLLM refuses a budget that cannot hold one request this long. The model's own limit takes 6.2 GiB.
+MAX_LEN = 32_768
 BATCH = 256
 MODEL = {
     "architectures": ["Qwen3NextForCausalLM"],
