@@ -194,7 +194,9 @@ def rocket_decode(batch, context):
     query, pages, dense = own_attention(whole)
     kernels = {
         "dense": dense,
-        "rocket, 256 tokens into a reply": functools.partial(selected, pruned, *own_attention(pruned)[:2]),
+        "rocket, 256 tokens into a reply": functools.partial(
+            selected, pruned, *own_attention(pruned)[:2]
+        ),
         "rocket with nothing pruned": functools.partial(selected, whole, query, pages),
     }
     report(f"decode attention, {batch} x {context}", **kernels)
@@ -208,7 +210,9 @@ def sparse():
     prefill = Case(torch.bfloat16, [], [(0, 65536, [])])
     for every in (11, 2, 1):
         skip_softmax("prefill attention, 65536", prefill, every)
-    skip_softmax("decode attention, 32 x 65536", Case(torch.bfloat16, [65535] * 32, [], splits=SPLITS), 11)
+    skip_softmax(
+        "decode attention, 32 x 65536", Case(torch.bfloat16, [65535] * 32, [], splits=SPLITS), 11
+    )
     rocket_decode(32, 65536)
 
 

@@ -57,6 +57,13 @@ def test_bench_scheduler():
     assert report["decode"][0]["batch_size"] == 256
 
 
+def test_bench_speculation_says_that_acceptance_is_forced():
+    flags = "--speculate", "mtp", "--force-length", "3", "--context", "20", "--steps", "4", *SMALL
+    report = json.loads(plait("bench", "speculation", POCKET, *flags, "--json").stdout)
+    assert "FORCED" in report["acceptance"]
+    assert [row["tokens_per_step"] for row in report["decode"]] == [3, 3]
+
+
 def test_bench_reuse(tiny):
     flags = "--host-cache", "64MiB", "--prefix", "700", "--requests", "1", *SMALL
     report = json.loads(plait("bench", "reuse", tiny("qwen3_5"), *flags, "--json").stdout)

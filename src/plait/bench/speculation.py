@@ -50,7 +50,9 @@ def measure(
                 "tokens_per_s": round(tokens / seconds),
                 "speedup": round(tokens / seconds / (size / plain_seconds), 3),
             }
-            for size, (tokens, seconds), (_, plain_seconds) in zip(batch_sizes, *timings, strict=True)
+            for size, (tokens, seconds), (_, plain_seconds) in zip(
+                batch_sizes, *timings, strict=True
+            )
         ],
     }
 

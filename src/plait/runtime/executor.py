@@ -167,11 +167,12 @@ class LocalExecutor:
         return own, {phase: getattr(own, phase) for phase in self._workspace.phases(plan.width)}
 
     def _draft(self, plan: Plan, phases: Phases) -> Tensor:
+        drafts = self._workspace.drafts_of(plan.num_decodes, plan.width)
         if plan.drafts is None:
             phases["draft"]()
         else:
-            upload({"drafts": plan.drafts}, self.device, self._workspace.drafts)
-        return self._workspace.drafts_of(plan.num_decodes, plan.width)
+            drafts.copy_(upload({"drafts": plan.drafts}, self.device)["drafts"])
+        return drafts
 
     def _sample(self, plan: Plan, masks: Masks | None, drafts: Tensor | None) -> list[Tensor]:
         rows, positions = plan.rows[plan.sampled], (plan.starts + plan.counts)[plan.sampled]

@@ -1,7 +1,6 @@
 """Flash attention over pages: split along the context for decode, tiled by query for prefill."""
 
 import math
-from typing import cast
 
 import torch
 import triton
@@ -9,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from plait.kernels.gpu.matmul import dot, padded
+from plait.kernels.gpu.screening import bars_for, needed_tiles, own_list, query_block
 from plait.kernels.gpu.selection import decode_selected
 from plait.kernels.gpu.softmax import empty_partials, fold, merge_splits, split_span
 from plait.kernels.interface import KvPages, Selection, Skipping
@@ -18,18 +18,24 @@ from plait.kernels.layout import QUERY_TILE_TOKENS, Layout, attention_tiles
 @triton.jit
 def _attend(
     total, weight, peak, queries, last_seen, keys, values, table, page_stride, scale,
-    begin, end, bars, tiles, MASKED: tl.constexpr, TOKEN_STRIDE: tl.constexpr, SIZE: tl.constexpr,
-    PAGE: tl.constexpr, TILE: tl.constexpr,
+    begin, end, bars, tiles, MASKED: tl.constexpr, LISTED: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """Fold context tokens `begin` to `end` into a running softmax, in base 2.
 
     `begin` is on a tile edge. Unless MASKED, so is `end`, and every query sees every token.
     With `tiles`, a tile is skipped unless some query's best score reaches its peak plus its bar.
+    If LISTED, `table` has an entry for each tile and not for each page.
     """
     offsets, columns = tl.arange(0, TILE), tl.arange(0, queries.shape[1])[None, :]
     within, folded = offsets[:, None] * TOKEN_STRIDE + columns, 0
     for first in range(begin, end, TILE):
-        at = tl.load(table + first // PAGE).to(tl.int64) * page_stride + first % PAGE * TOKEN_STRIDE
+        if LISTED:
+            entry = tl.load(table + first // TILE)
+            slot, place = entry // (PAGE // TILE), entry % (PAGE // TILE) * TILE
+        else:
+            slot, place = tl.load(table + first // PAGE), first % PAGE
+        at = slot.to(tl.int64) * page_stride + place * TOKEN_STRIDE
         inside = columns < SIZE
         if MASKED:
             inside = inside & (first + offsets < end)[:, None]
@@ -47,12 +53,6 @@ def _attend(
     if tiles is not None:
         tl.atomic_add(tiles + 1, tl.cdiv(end - begin, TILE) - folded, sem="relaxed")
     return total, weight, peak
-
-
-@triton.jit
-def _bars(log_factor, length, real):
-    """A padding query must not keep a tile, once it has seen one."""
-    return tl.where(real, tl.minimum(log_factor - tl.log2(length.to(tl.float32)), 0.0), 1.0)
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -80,24 +80,22 @@ def _decode_splits(
         tl.full([BLOCK_GROUP], -float("inf"), tl.float32), queries, end - 1,
         keys + kv_head * SIZE, values + kv_head * SIZE,
         page_table + tl.load(rows + owner) * table_stride, page_stride, scale,
-        begin, end, _bars(log_factor, length, real), tiles, True, KV_HEADS * SIZE, SIZE, PAGE, TILE,
+        begin, end, bars_for(log_factor, length, real), tiles, True, False, KV_HEADS * SIZE, SIZE,
+        PAGE, TILE,
     )  # fmt: skip
     at = split * HEADS + heads
     tl.store(partials + at[:, None] * SIZE + columns, total / weight[:, None], inside)
     tl.store(log_weights + at, peak + tl.log2(weight), real)
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(do_not_specialize=["table_stride", "list_stride"])
 def _prefill(
-    query, keys, values, gate, out, page_table, rows, positions, query_tiles, tiles, log_factor,
+    query, keys, values, gate, out, page_table, rows, positions, query_tiles, lists, list_stride,
     scale, page_stride, table_stride, gate_token_stride, gate_head_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     TILE: tl.constexpr, BLOCK_QUERIES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    tile, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-    skipped = tl.program_id(1) * BLOCK_QUERIES
-    first = tl.load(query_tiles + 2 * tile) + skipped
-    count = tl.minimum(tl.load(query_tiles + 2 * tile + 1) - skipped, BLOCK_QUERIES)
+    head, first, count = query_block(query_tiles, HEADS, BLOCK_QUERIES)
     if count <= 0:
         return
     offsets, columns = tl.arange(0, BLOCK_QUERIES)[:, None], tl.arange(0, BLOCK)[None, :]
@@ -112,17 +110,18 @@ def _prefill(
     weight = tl.zeros([BLOCK_QUERIES], tl.float32)
     peak = tl.full([BLOCK_QUERIES], -float("inf"), tl.float32)
     diagonal = start // TILE * TILE
-    bars = _bars(log_factor, start + count, tl.arange(0, BLOCK_QUERIES) < count)
-    if tiles is not None:
-        tl.atomic_add(tiles, tl.cdiv(start + count, TILE), sem="relaxed")
+    earlier, end = table, diagonal
+    if lists is not None:
+        earlier = own_list(lists, list_stride) + 1
+        end = tl.load(earlier - 1) * TILE
     total, weight, peak = _attend(
-        total, weight, peak, queries, 0, keys + kv_at, values + kv_at, table, page_stride, scale,
-        0, diagonal, bars, tiles, False, KV_HEADS * SIZE, SIZE, PAGE, TILE,
+        total, weight, peak, queries, 0, keys + kv_at, values + kv_at, earlier, page_stride, scale,
+        0, end, None, None, False, lists is not None, KV_HEADS * SIZE, SIZE, PAGE, TILE,
     )  # fmt: skip
     total, weight, peak = _attend(
         total, weight, peak, queries, start + offsets, keys + kv_at, values + kv_at, table,
-        page_stride, scale, diagonal, start + count, bars, None, True, KV_HEADS * SIZE, SIZE, PAGE,
-        TILE,
+        page_stride, scale, diagonal, start + count, None, None, True, False, KV_HEADS * SIZE, SIZE,
+        PAGE, TILE,
     )  # fmt: skip
     total /= weight[:, None]
     if gate is not None:
@@ -130,6 +129,10 @@ def _prefill(
         logits = tl.load(gates + offsets * gate_token_stride + columns, inside)
         total *= tl.sigmoid(logits.to(tl.float32))
     tl.store(out + at, total, inside)
+
+
+def _log2(factor: float) -> float:
+    return math.log2(factor) if factor else -math.inf
 
 
 def paged_attention(
@@ -146,11 +149,7 @@ def paged_attention(
     _, page_size, kv_heads, _ = pages.keys.shape
     block, wide = padded(size), query.dtype == torch.float32
     block_queries, tile = attention_tiles(page_size, query.dtype)
-    in_prefill = in_decode = cast(tuple[Tensor | None, float], (None, 0.0))
-    if isinstance(sparsity, Skipping):
-        in_prefill, in_decode = (
-            (sparsity.tiles, math.log2(factor) if factor else -math.inf) for factor in sparsity[:2]
-        )
+    skipping = sparsity if isinstance(sparsity, Skipping) else None
     where = layout.page_table, layout.rows, layout.positions
     strides = scale * math.log2(math.e), pages.keys.stride(0), layout.page_table.stride(0)
     gate_strides = (0, 0) if gate is None else gate.stride()[:2]
@@ -159,15 +158,21 @@ def paged_attention(
         decode_selected(query, pages, scale, gate, layout, sparsity, out)
     elif layout.num_decodes:
         partials = empty_partials(out, layout)
+        skips = (skipping.tiles, _log2(skipping.decode)) if skipping else (None, 0.0)
         _decode_splits[(len(layout.split_owners) * kv_heads,)](
             query, *pages, *partials, *where, layout.split_offsets, layout.split_owners,
-            *in_decode, *strides, *shape, padded(heads // kv_heads), block,
+            *skips, *strides, *shape, padded(heads // kv_heads), block,
             num_warps=4, num_stages=3,
         )  # fmt: skip
         merge_splits(*partials, gate, out, layout)
     if layout.num_prefills:
+        lists, list_stride = None, 0
+        if skipping:
+            log_factor = _log2(skipping.prefill)
+            lists = needed_tiles(query, pages.keys, strides[0], log_factor, skipping.tiles, layout)
+            list_stride = lists.stride(0)
         _prefill[len(layout.query_tiles) * heads, QUERY_TILE_TOKENS // block_queries](
-            query, *pages, gate, out, *where, layout.query_tiles, *in_prefill, *strides,
+            query, *pages, gate, out, *where, layout.query_tiles, lists, list_stride, *strides,
             *gate_strides, *shape, block_queries, block, num_warps=8, num_stages=2 if wide else 3,
         )  # fmt: skip
     return out

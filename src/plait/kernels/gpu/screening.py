@@ -1,0 +1,97 @@
+"""Skip-softmax for prefill: a first pass over the keys lists the tiles that attention needs.
+
+A branch inside the attention loop would spare reading those keys twice, but it keeps loads from
+running ahead and makes the compiler serialise the tensor cores' instructions.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from plait.kernels.gpu.matmul import dot, padded
+from plait.kernels.layout import QUERY_TILE_TOKENS, Layout, attention_tiles
+
+_STAGES = 5
+
+
+@triton.jit
+def bars_for(log_factor, length, real):
+    """How far below its peak a query still needs a score. A padding query needs only the first."""
+    return tl.where(real, tl.minimum(log_factor - tl.log2(length.to(tl.float32)), 0.0), 1.0)
+
+
+@triton.jit
+def query_block(query_tiles, HEADS: tl.constexpr, BLOCK_QUERIES: tl.constexpr):
+    """A prefill program's head, its first token and its number of tokens."""
+    tile, skipped = tl.program_id(0) // HEADS, tl.program_id(1) * BLOCK_QUERIES
+    count = tl.minimum(tl.load(query_tiles + 2 * tile + 1) - skipped, BLOCK_QUERIES)
+    return tl.program_id(0) % HEADS, tl.load(query_tiles + 2 * tile) + skipped, count
+
+
+@triton.jit
+def own_list(lists, list_stride):
+    return (
+        lists
+        + (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)).to(tl.int64) * list_stride
+    )
+
+
+@triton.jit(do_not_specialize=["table_stride", "list_stride"])
+def _screen(
+    query, keys, lists, page_table, rows, positions, query_tiles, tiles, log_factor,
+    scale, page_stride, table_stride, list_stride,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
+    TILE: tl.constexpr, BLOCK_QUERIES: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    head, token, count = query_block(query_tiles, HEADS, BLOCK_QUERIES)
+    if count <= 0:
+        return
+    offsets, columns = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK)[None, :]
+    at = (token.to(tl.int64) * HEADS + head) * SIZE + (offsets[:, None] * HEADS * SIZE + columns)
+    queries = tl.load(query + at, (offsets < count)[:, None] & (columns < SIZE), other=0.0)
+    start, table = tl.load(positions + token), page_table + tl.load(rows + token) * table_stride
+    cells = keys + head // (HEADS // KV_HEADS) * SIZE
+    within = tl.arange(0, TILE)[:, None] * KV_HEADS * SIZE + columns
+    bars, own = bars_for(log_factor, start + count, offsets < count), own_list(lists, list_stride)
+    peak, before = tl.full([BLOCK_QUERIES], -float("inf"), tl.float32), start // TILE
+    # One bit a tile, so that the queries' warps confer once in 32 tiles.
+    steps, listed = tl.arange(0, 32), 0
+    for group in range(0, before, 32):
+        bits = tl.zeros([BLOCK_QUERIES], tl.int32)
+        for index in range(group, tl.minimum(group + 32, before)):
+            first = index * TILE
+            page = tl.load(table + first // PAGE).to(tl.int64) * page_stride
+            tile = cells + page + first % PAGE * KV_HEADS * SIZE + within
+            scores = dot(queries, tl.trans(tl.load(tile, columns < SIZE, 0.0).to(queries.dtype)))
+            best = tl.max(scores, 1) * scale
+            bits |= (best - peak >= bars).to(tl.int32) << (index - group)
+            peak = tl.maximum(peak, best)
+        needed = tl.max((bits[:, None] >> steps[None, :]) & 1, 0)
+        firsts = (group + steps) * TILE
+        slots = tl.load(table + firsts // PAGE, needed > 0, other=0)
+        places = own + listed + tl.cumsum(needed, 0)
+        tl.store(places, slots * (PAGE // TILE) + firsts % PAGE // TILE, needed > 0)
+        listed += tl.sum(needed)
+    tl.store(own, listed)
+    tl.atomic_add(tiles, tl.cdiv(start + count, TILE), sem="relaxed")
+    tl.atomic_add(tiles + 1, before - listed, sem="relaxed")
+
+
+def needed_tiles(
+    query: Tensor, keys: Tensor, scale: float, log_factor: float, tiles: Tensor, layout: Layout
+) -> Tensor:
+    """For each prefill program: a count, then its tiles before the diagonal, numbered by slot.
+
+    `scale` and `log_factor` are for base 2.
+    """
+    (_, heads, size), (_, page_size, kv_heads, _) = query.shape, keys.shape
+    block_queries, tile = attention_tiles(page_size, query.dtype)
+    grid = len(layout.query_tiles) * heads, QUERY_TILE_TOKENS // block_queries
+    lists = layout.page_table.new_empty(grid[0] * grid[1], 1 + layout.longest // tile)
+    _screen[grid](
+        query, keys, lists, layout.page_table, layout.rows, layout.positions, layout.query_tiles,
+        tiles, log_factor, scale, keys.stride(0), layout.page_table.stride(0), lists.stride(0),
+        heads, kv_heads, size, page_size, tile, block_queries, padded(size),
+        num_warps=8, num_stages=2 if query.itemsize == 4 else _STAGES,
+    )  # fmt: skip
+    return lists
