@@ -11,7 +11,6 @@ import torch
 
 from plait import CheckpointError, ConfigError, SamplingParams
 from plait.scheduler.speculation import repeat_earlier_text
-from support import tiny_models
 from support.chats import TOOLS, user
 from support.engines import (
     KV_BYTES,
@@ -25,6 +24,7 @@ from support.engines import (
 )
 from support.mtp_oracle import MtpOracle
 from support.places import POCKET
+from support.tiny_models import with_mtp
 
 METHODS = pytest.mark.parametrize("method", ["mtp", "ngram"])
 
@@ -142,17 +142,11 @@ def test_sampled_tokens_keep_their_distribution(start, tiny):
     assert counts(llm)[0] > 20
 
 
-def with_head(tiny, tmp_path, family, **config):
-    folder = shutil.copytree(tiny(family, **config), tmp_path / "model")
-    tiny_models.add_mtp(folder)
-    return folder
-
-
 @pytest.mark.parametrize(
     "family", ["qwen3_5", "qwen3_next", "glm4_moe", "deepseek_v3", "deepseek_v32"]
 )
 def test_drafts_are_those_of_a_head_made_from_transformers_layers(start, tiny, tmp_path, family):
-    model = with_head(tiny, tmp_path, family)
+    model = with_mtp(tiny(family), tmp_path)
     llm, drafts = start(model, speculate="mtp", max_batch_tokens=23), []
     llm.always_draft()
     step = llm.engine.step
@@ -174,7 +168,7 @@ def test_drafts_are_those_of_a_head_made_from_transformers_layers(start, tiny, t
 
 
 def test_with_tiers_and_preemption(start, tiny, tmp_path):
-    model = with_head(tiny, tmp_path, "qwen3_5", **SCALED)
+    model = with_mtp(tiny("qwen3_5", **SCALED), tmp_path)
     budget = 4 * STATE_BYTES + 600 * KV_BYTES
     options = dict(host_cache=3 * budget, disk_cache=tmp_path / "disk", page_size=16)
     llm = start(model, speculate="mtp", cache_memory=budget, **options)
@@ -189,7 +183,7 @@ def test_with_tiers_and_preemption(start, tiny, tmp_path):
 
 
 def test_it_drafts_less_when_drafts_fail_or_the_batch_is_large(start, tiny, tmp_path):
-    llm = start(with_head(tiny, tmp_path, "qwen3_5"), speculate="mtp", max_batch_size=160)
+    llm = start(with_mtp(tiny("qwen3_5"), tmp_path), speculate="mtp", max_batch_size=160)
     llm.generate(tokens(10), greedy(150))
     widths = [plan.width for plan in llm.plans if plan.num_decodes]
     assert widths[0] == 4 and 0 < sum(width > 1 for width in widths[50:]) < 20

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import openai
@@ -120,7 +121,11 @@ def test_a_stop_string_ends_mid_token_and_spares_a_call(server):
 def test_max_tokens_swept_through_two_calls(server):
     how = dict(tools=TOOLS, thinking=True)
     length = chat(server, WEATHER, **how).usage.completion_tokens
-    sweep = [both_ways(server, WEATHER, max_tokens=n, **how) for n in range(1, length + 1)]
+    with ThreadPoolExecutor(32) as pool:
+        jobs = [
+            pool.submit(both_ways, server, WEATHER, max_tokens=n + 1, **how) for n in range(length)
+        ]
+    sweep = [job.result() for job in jobs]
     assert sweep[-1] == ("I need a tool.", "", TWO_CALLS, "tool_calls")
     for reasoning, content, calls, finish_reason in sweep[:-1]:
         assert "I need a tool.".startswith(reasoning) and not content

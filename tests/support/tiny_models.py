@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import json
 import math
+import shutil
 from pathlib import Path
 
 import torch
@@ -104,12 +105,12 @@ def make(family: str, out_dir, seed: int = 0, **overrides) -> Path:
     return Path(out_dir)
 
 
-def add_mtp(out_dir, seed: int = 0) -> None:
-    """Append one random multi-token-prediction layer to a checkpoint written by `make`.
+def with_mtp(source, parent, seed: int = 0) -> Path:
+    """Copy a checkpoint written by `make` into `parent`, with a random MTP head added.
 
-    For the three Qwen hybrids, glm4_moe and deepseek_v3. Its drafts are almost always rejected.
+    For the Qwen hybrids, GLM and DeepSeek. Its drafts are almost always rejected.
     """
-    folder = Path(out_dir)
+    folder = shutil.copytree(source, Path(parent, "model"))
     config = json.loads((folder / "config.json").read_text())
     weights = load_file(folder / "model.safetensors")
     depth, width = config["num_hidden_layers"], config["hidden_size"]
@@ -138,6 +139,7 @@ def add_mtp(out_dir, seed: int = 0) -> None:
     )
     save_file(weights | extra, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=2))
+    return folder
 
 
 def stack_experts(weights: dict[str, torch.Tensor], suffix: str = "") -> dict[str, torch.Tensor]:

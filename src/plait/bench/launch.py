@@ -33,7 +33,8 @@ class Launched:
 def launch(model: str, options: Options) -> Iterator[Launched]:
     with tempfile.TemporaryDirectory() as folder:
         config, log = Path(folder, "options.yaml"), Path(folder, "log")
-        config.write_bytes(msgspec.yaml.encode(options))
+        given = {k: v for k, v in msgspec.structs.asdict(options).items() if v is not None}
+        config.write_bytes(msgspec.yaml.encode(given))
         command = [sys.executable, "-m", "plait", "serve", model, "--config", str(config)]
         with log.open("w") as file:
             process = subprocess.Popen(
