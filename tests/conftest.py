@@ -5,6 +5,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 import json
+import signal
 import sys
 
 import pytest
@@ -16,6 +17,9 @@ if not torch.cuda.is_available():
 
 # transformers would pick these GPU-only packages for the oracle, which runs on the CPU.
 sys.modules["fla"] = sys.modules["causal_conv1d"] = None
+
+# A shell starts a background job with Ctrl-C ignored, and tests and their servers inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

@@ -2,6 +2,9 @@
 
 __all__ = ["CheckpointError", "ConfigError", "EngineDeadError", "PlaitError", "RequestError"]
 
+TOO_LONG = "context_length_exceeded"
+"""OpenAI's code, on which agents shorten their history."""
+
 
 class PlaitError(Exception):
     """Base of the errors whose message is written for the user."""
@@ -18,9 +21,9 @@ class CheckpointError(PlaitError, ValueError):
 class RequestError(PlaitError, ValueError):
     """One request is invalid or can never be served. Other requests are unaffected."""
 
-    def __init__(self, message: str, param: str | None = None) -> None:
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.param = param
+        self.param, self.code = param, code
 
 
 class EngineDeadError(PlaitError, RuntimeError):

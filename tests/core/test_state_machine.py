@@ -23,7 +23,7 @@ class Serving(RuleBasedStateMachine):
         chunks=st.sampled_from([8, 14, 20, 32, 64]),
         rows=st.integers(1, 6),
         batch_tokens=st.sampled_from([1, 3, 8, 21, 200]),
-        drafts=st.sampled_from([0, 0, 1, 5]),
+        drafts=st.sampled_from([0, 0, 1, 3]),
         pruning=st.sampled_from([None, None, Pruning(6, 1), Pruning(20, 3)]),
         depth=st.integers(1, 3),
         host_bytes=st.sampled_from([0, 3000, 50_000]),

@@ -129,6 +129,14 @@ def test_rocket_equals_transformers_with_the_unelected_tokens_masked(start, tiny
         assert all(abs(one.logprob - want[key]) < TOLERANCE for key, one in found.items())
 
 
+def test_a_window_as_wide_as_the_step_loses_no_setting_and_holds_nobody_up(start, tiny):
+    llm = start(tiny("qwen3_5"), **ROCKET, max_batch_tokens=9, speculate="ngram")
+    llm.generate(tokens(80), greedy(1))
+    biased = greedy(6, logit_bias={99: 100})
+    results = llm.generate([tokens(1), tokens(2), tokens(80)], [greedy(60), greedy(3), biased])
+    assert results[2].outputs[0].token_ids == [99] * 6 and llm.plans[-1].starts.max() < 64
+
+
 def test_rocket_finishes_its_longest_request_and_survives_preemption(start, tiny):
     budget = 3 * STATE_BYTES + 500 * KV_BYTES
     llm = start(tiny("qwen3_5", **SCALED), **ROCKET, cache_memory=budget)
@@ -152,6 +160,7 @@ def test_what_cannot_be_combined_is_refused_at_start(start, tiny):
         ("deepseek_v32", dict(sparse_attention="rocket"), "has latent attention"),
         ("llama", ROCKET | dict(max_batch_tokens=7), r"\(8\) must fit.*\(7\)"),
         ("llama", dict(draft_tokens=2), "needs --speculate"),
+        ("llama", dict(rocket_topk=2), "--rocket-topk needs --sparse-attention rocket"),
     ):
         with pytest.raises(ConfigError, match=reason):
             start(tiny(family), **options)

@@ -77,9 +77,14 @@ def nested(depth):
     return {"items": nested(depth - 1)} if depth > 1 else {}
 
 
-def with_schema(depth):
-    schema = {"type": "json_schema", "json_schema": {"schema": nested(depth)}}
-    return json.dumps({"prompt": "a", "response_format": schema})
+def chained(length):
+    links = {str(at): {"properties": {"a": {"$ref": f"#/$defs/{at + 1}"}}} for at in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "integer"}}}
+
+
+def with_schema(schema):
+    wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+    return json.dumps({"prompt": "a", "response_format": wanted})
 
 
 @pytest.mark.parametrize(
@@ -90,7 +95,9 @@ def with_schema(depth):
         (lambda: json.dumps({"prompt": [1] * 3_000_000}), 413, "commas"),
         (lambda: "[" * 100_000, 400, "nests more than 128"),
         (lambda: json.dumps({"prompt": "a", "user": nested(128)}), 400, "nests more than 128"),
-        (lambda: with_schema(65), 400, "nests more than 64"),
+        (lambda: with_schema(nested(65)), 400, "nests more than 64"),
+        (lambda: with_schema(chained(2000)), 400, "references nest too deeply"),
+        (lambda: json.dumps(dict(prompt=[1] * 999, echo=True, logprobs=20, n=99)), 400, "echo"),
         (lambda: '{"prompt": "a"', 400, "not valid JSON"),
         (lambda: json.dumps({"prompt": "a", "n": 129}), 400, "n must be"),
         (lambda: json.dumps({"prompt": "a", "stop": ["a"] * 65}), 400, "stop takes up to 64"),
@@ -104,6 +111,25 @@ def test_limits(server, content, status, cause):
     error = response.json()["error"]
     assert response.status_code == status and re.search(cause, error["message"])
     assert error.keys() == {"message", "type", "param", "code"}
+
+
+def test_near_the_limits_and_past_them_the_server_goes_on(server):
+    def post(path, content):
+        return server.http.post(path, content=content, headers=JSON)
+
+    assert post("/v1/completions", with_schema(chained(100))).status_code == 200
+    assert post("/v1/cache/resize", '{"tier": "host", "bytes": "\\ud800"}').status_code == 400
+    for path in ("/tokenize", "/v1/completions"):
+        error = post(path, json.dumps({"prompt": "q z " * 1_000_000})).json()["error"]
+        assert error["code"] == "context_length_exceeded"
+    with server.client.completions.create(**ENDLESS, n=128, stream=True) as stream:
+        next(stream)
+        (choice,) = chat(
+            server, "Count from 3 to 5.", {"chat_template_kwargs": {}, "enable_thinking": False}
+        ).choices
+        assert choice.message.to_dict() == {"role": "assistant", "content": "3, 4, 5."}
+    many = server.client.completions.create(model="m", prompt="Later", n=40, max_tokens=2)
+    assert [choice.index for choice in many.choices] == list(range(40))
 
 
 def test_a_reader_that_never_reads_and_a_writer_that_never_ends_hold_nobody_up(server):

@@ -11,6 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 from plait import RequestError, SamplingParams
 from plait.frontend.chat.call_formats import JsonCalls, XmlCalls
 from plait.frontend.chat.grammar import reply_grammar
+from plait.frontend.chat.grammar_check import GrammarChecker
 from plait.frontend.chat.messages import for_template
 from plait.frontend.chat.reply_parser import TAGS, Expected
 from plait.frontend.chat.template import Chat, ChatTemplate
@@ -163,6 +164,29 @@ def test_odd_replies_lose_nothing(text, wanted):
     assert sort([text], expecting(XML))[:3] == wanted
 
 
+@pytest.mark.parametrize("forgotten", ["</parameter>\n", "</function>\n"])
+def test_a_forgotten_tag_swallows_neither_an_argument_nor_a_call(forgotten):
+    text = f"{xml(text='a', count=1).replace(forgotten, '')}\n{xml(count=1)}"
+    for split in ([text], list(text)):
+        assert sort(split, expecting(XML, "none"))[1:3] == (
+            "",
+            [("f", dict(text="a", count=1)), *CALL],
+        )
+
+
+def test_tags_inside_a_line_of_code_are_code():
+    code = 's = "<parameter=count>1</parameter><parameter=flag>2</parameter>"'
+    assert sort([xml(text=code)], expecting(XML, "none"))[2] == [("f", {"text": code})]
+
+
+@pytest.mark.parametrize("finish_reason", ["stop", "length"])
+def test_a_call_that_the_reasoning_went_on_from_is_never_made(finish_reason):
+    draft = f"I could\n{xml(count=9)}\nbut no."
+    assert sort([draft], expecting(XML), finish_reason)[:3] == (draft, "", [])
+    found = sort([f"{draft}\n{xml(count=1)}"], expecting(XML), finish_reason)
+    assert found[1:3] == ("", CALL if finish_reason == "stop" else [])
+
+
 def test_a_model_may_open_its_own_reasoning():
     possible = Expected("possible")
     assert sort(["<think>\na\n</think>\n\nb"], possible)[:2] == ("a", "b")
@@ -178,7 +202,9 @@ def vocabulary(request):
 
 
 def accepts(vocabulary, expected, text, schema=None):
-    matcher = LLMatcher(vocabulary, reply_grammar(vocabulary, expected, schema), log_level=0)
+    matcher = LLMatcher(
+        vocabulary, reply_grammar(GrammarChecker(vocabulary), expected, schema), log_level=0
+    )
     return matcher.consume_tokens([*vocabulary.tokenize_str(text, parse_special=True), 2])
 
 
@@ -201,6 +227,19 @@ def test_grammars_hold_calls_to_their_schemas(vocabulary):
         assert not accepts(vocabulary, expecting(form, "none"), f"See.\n{bad[1]}")
     ((_, arguments),) = sort([good], expecting(XML, "none", "required"))[2]
     assert arguments == dict(text="a\n<b>", count=1, flag=True, point=[1, 2], mode="1", short="abc")
+
+
+def test_only_a_strict_tool_is_refused_for_its_schema(vocabulary):
+    def required(parameters, strict=False):
+        function = {"name": "f", "parameters": parameters, "strict": strict}
+        return Expected("none", XML, read_tool_use([function], "required", True))
+
+    odd = {"properties": {"text": {"type": "string", "pattern": "^(?!a)"}, "count": {}}}
+    odd["oneOf"] = [{"required": ["text"]}, {"required": ["count"]}]
+    assert accepts(vocabulary, required(odd), xml(text="b"))
+    assert accepts(vocabulary, required({"additionalProperties": True}), xml(a=1, b=2))
+    with pytest.raises(RequestError, match="look-around"):
+        accepts(vocabulary, required({"properties": odd["properties"]}, strict=True), "")
 
 
 def test_a_schema_allows_reasoning_first_and_nothing_else(vocabulary):

@@ -132,6 +132,18 @@ class CacheManager:
         lease.room = max(lease.room, room)
         return True
 
+    def add_pages(self, leases: Sequence[Lease]) -> bool:
+        """`extend` each lease by one page, in one allocation. All or nothing."""
+        if self._pages.slot_bytes:
+            if not self.memory.fits_beside_active(len(leases), 0):
+                return False
+            new = self._allocate(len(leases), 0)[0]
+            for index, lease in enumerate(leases):
+                lease.pages = np.concatenate((lease.pages, new[index : index + 1]))
+        for lease in leases:
+            lease.room += self.spec.page_size
+        return True
+
     def prune(self, lease: Lease, dropped: int) -> None:
         """The extra pages now hold all but `dropped` tokens: let go of the others.
 

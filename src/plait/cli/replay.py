@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import sys
 from pathlib import Path
@@ -54,6 +55,8 @@ def _replay(args: argparse.Namespace) -> None:
     # All are made first, so that a budget that is too small stops the run before it begins.
     caches = [replay.cache_for(design, options, budget_bytes) for budget_bytes in budgets][::-1]
     limits = design.settings.limits
+    # Or every full collection would walk all of torch and transformers again.
+    gc.freeze()
     runs = [replay.measure(workload, caches.pop(), limits, args.concurrency) for _ in budgets]
     head = {"trace": args.trace, "model": args.model, "policy": options.policy}
     head |= {"concurrency": args.concurrency}

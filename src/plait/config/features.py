@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from plait.config.options import Options
+from plait.config.options import FIELDS, Options
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,10 @@ def conflict(options: Options, model: Traits, max_batch_tokens: int) -> str | No
         return "--speculate mtp needs an MTP head, and this model has none. ngram needs no head."
     if options.draft_tokens and not options.speculate:
         return "--draft-tokens needs --speculate."
+    for name, field in FIELDS.items():
+        owner = next((one for one in ("skip_softmax", "rocket") if name.startswith(one)), sparse)
+        if owner != sparse and getattr(options, name) != field.default:
+            return f"--{name.replace('_', '-')} needs --sparse-attention {owner}."
     if sparse == "dsa" and not model.indexer:
         return "--sparse-attention dsa needs a trained indexer, and this model has none."
     if sparse in ("skip_softmax", "rocket") and not model.grouped_attention:

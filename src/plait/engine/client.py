@@ -69,12 +69,17 @@ class EngineProcess:
             handle(message or self._exit_failure())
 
         def write() -> None:
-            # The reader reports a broken connection.
-            with contextlib.suppress(OSError):
+            try:
                 while True:
                     self._channel.send(message := self._outbox.get())
                     if isinstance(message, Stop):
                         return
+            except OSError:
+                pass  # The reader reports a broken connection.
+            except Exception:
+                # Nothing more could reach the engine, and a dead one at least fails /health.
+                self._process.kill()
+                raise
 
         self._threads = [threading.Thread(target=work, daemon=True) for work in (read, write)]
         for thread in self._threads:

@@ -1,10 +1,9 @@
 """Holds replies to their grammars: which tokens each may sample next."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLTokenizer
@@ -22,14 +21,9 @@ class _Guide:
     """Of the prompt and the tokens that `matcher` has had."""
 
 
-def _takes(matcher: LLMatcher, draft: int, consumed: Counter[LLMatcher]) -> bool:
+def _takes(matcher: LLMatcher, draft: int) -> bool:
     """A finished grammar takes nothing, but goes on allowing only the end."""
-    if matcher.is_stopped():
-        return True
-    taken = bool(matcher.validate_tokens([draft])) and matcher.consume_token(draft)
-    if taken:
-        consumed[matcher] += 1
-    return taken
+    return matcher.is_stopped() or matcher.try_consume_tokens([draft]) == 1
 
 
 class Guides:
@@ -37,7 +31,8 @@ class Guides:
 
     def __init__(self, load_vocabulary: Callable[[], LLTokenizer]) -> None:
         self._load_vocabulary = load_vocabulary
-        self._compiler = ThreadPoolExecutor(2, "grammar")
+        self._compiler = ThreadPoolExecutor(32, "grammar")
+        self._compiled = lru_cache(maxsize=16)(self._start_compiling)
         self.compiling: dict[int, tuple[Request, Future[LLMatcher]]] = {}
         self._guides: dict[int, _Guide] = {}
 
@@ -46,13 +41,7 @@ class Guides:
         return self._load_vocabulary()
 
     def compile(self, request: Request, grammar: str) -> None:
-        # The replies to one prompt arrive together, and share the work.
-        last = next(reversed(self.compiling.values()), None)
-        if last and last[0].grammar == grammar:
-            future = last[1]
-        else:
-            future = self._compiler.submit(LLMatcher, self.vocabulary, grammar, log_level=0)
-        self.compiling[request.id] = request, future
+        self.compiling[request.id] = request, self._compiled(grammar)
 
     def take_compiled(self) -> Iterator[Request]:
         for request, future in list(self.compiling.values()):
@@ -94,17 +83,17 @@ class Guides:
         guided, width = list(self._among(plan)), plan.width
         allowed = allocate_token_bitmask(len(guided) * width, self.vocabulary.vocab_size)
         going = [(at * width, index, guide.matcher) for at, (index, _, guide) in enumerate(guided)]
-        consumed: Counter[LLMatcher] = Counter()
         for step in range(width):
             rows = [(matcher, first + step) for first, _, matcher in going]
             fill_next_token_bitmask_par(self._workers, rows, allowed)
             if drafts is None or step == width - 1:
                 break
-            going = [one for one in going if _takes(one[2], int(drafts[one[1], step]), consumed)]
+            if not step:
+                # Rolling back instead would leave llguidance with a stale mask in its cache.
+                going = [(first, index, matcher.deep_copy()) for first, index, matcher in going]
+            going = [one for one in going if _takes(one[2], int(drafts[one[1], step]))]
             if not going:
                 break
-        for matcher, count in consumed.items():
-            matcher.rollback(count)
         places = np.array([index for index, _, _ in guided])[:, None] * width + np.arange(width)
         return Masks(places.ravel(), allowed)
 
@@ -114,6 +103,9 @@ class Guides:
     @cached_property
     def _workers(self) -> LLExecutor:
         return LLExecutor()
+
+    def _start_compiling(self, grammar: str) -> Future[LLMatcher]:
+        return self._compiler.submit(LLMatcher, self.vocabulary, grammar, log_level=0)
 
     def _among(self, plan: Plan) -> Iterator[tuple[int, int, _Guide]]:
         """The guided requests that `plan` samples for, each with its place among the sampled."""

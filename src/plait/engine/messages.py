@@ -16,6 +16,7 @@ from plait.scheduler.request import Request
 @dataclass(frozen=True)
 class EngineInfo:
     vocab_size: int
+    max_batch_size: int
     capacity: Capacity
     summary: list[str]
     """Each resolved choice with its reason."""

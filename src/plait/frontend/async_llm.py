@@ -6,6 +6,7 @@ import itertools
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -24,6 +25,7 @@ from plait.frontend.params import SamplingParams
 from plait.frontend.requests import Prompt, RequestMaker
 from plait.frontend.tokenizer import Message, Tokenizer
 from plait.scheduler.capacity import Capacity
+from plait.scheduler.request import Request
 
 
 class _Stream:
@@ -31,6 +33,7 @@ class _Stream:
 
     def __init__(self, on_token: Callable[[Open], None] | None) -> None:
         self.on_token = on_token
+        self.unsent: deque[Request] = deque()
         self.woken = asyncio.Event()
         self.grown: dict[Generation, None] = {}
         self.error: PlaitError | None = None
@@ -54,6 +57,8 @@ class _LoopState:
                 stream = self.streams[one.generation]
                 stream.grown[one.generation] = None
                 stream.woken.set()
+                if stream.unsent and one.reply.output.finish_reason:
+                    self._engine.send(messages.Add([stream.unsent.popleft()]))
                 if stream.on_token:
                     stream.on_token(one)
         elif isinstance(message, messages.Refused):
@@ -116,7 +121,7 @@ class AsyncLLM:
             self.maker = RequestMaker(checkpoint, tokenizer, self._engine.wait_until_ready())
             # Loading holds the GIL for about a second, so it must not wait for the first grammar.
             with contextlib.suppress(RequestError):
-                self.maker.vocabulary()
+                self.maker.grammar_checker()
         except BaseException:
             self.close()
             raise
@@ -170,7 +175,13 @@ class AsyncLLM:
         stream = _Stream(on_token)
         unfinished = {generation: index for index, generation in enumerate(generations)}
         state.streams |= dict.fromkeys(generations, stream)
-        self._engine.send(messages.Add(state.replies.add(generations)))
+        # One caller leaves an eighth of the batch to the others, however many replies it wants.
+        requests, share = (
+            state.replies.add(generations),
+            max(1, self.maker.info.max_batch_size * 7 // 8),
+        )
+        stream.unsent += requests[share:]
+        self._engine.send(messages.Add(requests[:share]))
         try:
             while unfinished:
                 await stream.woken.wait()
@@ -211,7 +222,9 @@ class AsyncLLM:
 
     async def resize_cache(self, tier: str, size: int | str) -> dict[str, Any]:
         """Give the tier "device", "host" or "disk" a new budget, while requests go on."""
-        stats = await self._call("resize_cache", tier, str(size))
+        # The engine checks them. They only have to get there.
+        given = (str(one).encode(errors="backslashreplace").decode() for one in (tier, size))
+        stats = await self._call("resize_cache", *given)
         self.maker.info = replace(
             self.maker.info, capacity=Capacity(**await self._call("capacity"))
         )

@@ -15,10 +15,10 @@ def position_at(
     logprobs: Logprobs, row: int, token_id: int, count: int, tokenizer: Tokenizer
 ) -> Position:
     """The token itself first, then the `count` likeliest."""
-    found = {token_id: Logprob(float(logprobs.chosen[row]), None, tokenizer.decode([token_id]))}
+    found = {token_id: Logprob(float(logprobs.chosen[row]), None, tokenizer.token_text(token_id))}
     top = logprobs.top_ids[row, :count].tolist(), logprobs.top[row, :count].tolist()
     for rank, (other, logprob) in enumerate(zip(*top, strict=True), 1):
-        found[other] = Logprob(logprob, rank, tokenizer.decode([other]))
+        found[other] = Logprob(logprob, rank, tokenizer.token_text(other))
     return found
 
 

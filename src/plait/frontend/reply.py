@@ -43,9 +43,11 @@ class Reply:
             return
         output.token_ids.append(token_id)
         output.token_ids_diff.append(token_id)
-        text = "" if finish_reason == "stop" else self._detokenizer.push(token_id)
+        asked_for = token_id in (self._params.stop_token_ids or ())
+        shown = finish_reason != "stop" or (asked_for and self._params.include_stop_str_in_output)
+        text = self._detokenizer.push(token_id) if shown else ""
         self.push_text(text + self._detokenizer.flush() if finish_reason else text, finish_reason)
-        if output.stop_reason is None and token_id in (self._params.stop_token_ids or ()):
+        if output.stop_reason is None and asked_for:
             output.stop_reason = token_id
 
     def push_text(self, text: str, finish_reason: str | None) -> None:

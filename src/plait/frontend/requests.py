@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from llguidance import LLTokenizer
 
 from plait.cache.spec import Ints
 from plait.config.checkpoint import Checkpoint
 from plait.engine.messages import EngineInfo
 from plait.errors import CheckpointError, RequestError
 from plait.frontend.chat.grammar import reply_grammar
+from plait.frontend.chat.grammar_check import GrammarChecker
 from plait.frontend.chat.reply_parser import CALL, Expected
 from plait.frontend.chat.template import Chat, ChatTemplate
 from plait.frontend.generation import Generation
@@ -63,14 +63,14 @@ class RequestMaker:
         self._ids = itertools.count()
         self.template = ChatTemplate(tokenizer)
         self._checkpoint, self._loading = checkpoint, threading.Lock()
-        self._vocabulary: LLTokenizer | None = None
+        self._checker: GrammarChecker | None = None
 
-    def vocabulary(self) -> LLTokenizer:
+    def grammar_checker(self) -> GrammarChecker:
         with self._loading:
-            if self._vocabulary is None:
-                size = self.info.vocab_size
-                self._vocabulary = load_vocabulary(self._checkpoint, self.tokenizer, size)
-            return self._vocabulary
+            if self._checker is None:
+                vocabulary = load_vocabulary(self._checkpoint, self.tokenizer, self.info.vocab_size)
+                self._checker = GrammarChecker(vocabulary)
+            return self._checker
 
     def make(
         self, prompt: Prompt | Chat, params: SamplingParams | None, salt: str | None
@@ -118,7 +118,7 @@ class RequestMaker:
         if params.json_schema is not None and expected.use:
             expected = replace(expected, use=replace(expected.use, enforced=True))
         if params.json_schema is not None or (expected.use and expected.use.enforced):
-            grammar = reply_grammar(self.vocabulary(), expected, params.json_schema)
+            grammar = reply_grammar(self.grammar_checker(), expected, params.json_schema)
         shared = Request(0, tokens, max_tokens, sampling, salt, tuple(map(int, hints)), grammar)
         requests = [
             replace(shared, id=next(self._ids), sampling=replace(sampling, seed=seed))

@@ -48,28 +48,36 @@ class StopScanner:
     def __init__(self, stops: Sequence[str], keep_stop: bool = False) -> None:
         self._stops, self._keep_stop = stops, keep_stop
         self._held = ""
+        self._starts = [0] * len(stops)
+        """Where in the held text each stop may yet begin. No place is ruled out twice."""
         self.found: str | None = None
 
     def push(self, new: str) -> str:
         if not self._stops:
             return new
         text, self._held = self._held + new, ""
-        hits = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        pairs = list(zip(self._stops, self._starts, strict=True))
+        hits = [
+            (at + len(stop), at, stop)
+            for stop, start in pairs
+            if (at := text.find(stop, start)) >= 0
+        ]
         if hits:
             end, start, self.found = min(hits)
             return text[: end if self._keep_stop else start]
-        safe = min(first_partial(text, stop) for stop in self._stops)
-        self._held = text[safe:]
+        starts = [first_partial(text, stop, start) for stop, start in pairs]
+        safe = min(starts)
+        self._held, self._starts = text[safe:], [start - safe for start in starts]
         return text[:safe]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held, self._held, self._starts = self._held, "", [0] * len(self._stops)
         return held
 
 
-def first_partial(text: str, stop: str) -> int:
+def first_partial(text: str, stop: str, start: int = 0) -> int:
     """Where the longest ending of `text` that could grow into `stop` begins."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    at = text.find(stop[0], max(start, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
     return len(text) if at < 0 else at

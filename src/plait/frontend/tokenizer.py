@@ -8,7 +8,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from plait.errors import CheckpointError, RequestError
+from plait.errors import TOO_LONG, CheckpointError, RequestError
 
 Message = Mapping[str, Any]
 
@@ -34,6 +34,8 @@ class Tokenizer:
         self._hf: Any = None
         self._special: dict[str, int] = {}
         self.special_ids = functools.cache(self._special_ids)
+        self.token_bytes = functools.cache(self._token_bytes)
+        self.token_text = functools.cache(lambda token_id: self.decode([token_id]))
         if any((folder / name).exists() for name in _FILES):
             from transformers import AutoTokenizer
 
@@ -68,17 +70,18 @@ class Tokenizer:
         # Unlike `encode`, the batch calls let other threads run meanwhile.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
-    def refuse_far_beyond(self, text: str, max_tokens: int) -> None:
+    def refuse_far_beyond(self, text: str, max_tokens: int, times: float = 1.1) -> None:
         """Tokenizing takes seconds and gigabytes for a huge text, so look at a slice at a time."""
         count = 0
         for start in range(0, len(text) if len(text) > 4 * max_tokens else 0, _SLICE_CHARACTERS):
             count += len(self.encode(text[start : start + _SLICE_CHARACTERS]))
-            # A cut through a word can add a few tokens.
-            if count > 1.1 * max_tokens and start + _SLICE_CHARACTERS < len(text):
+            # The margin is for cuts through words, which add a few tokens.
+            if count > times * max_tokens and start + _SLICE_CHARACTERS < len(text):
                 raise RequestError(
                     f"This prompt has more than {count} tokens, but the maximum context length "
                     f"is {max_tokens} tokens.",
                     "prompt",
+                    TOO_LONG,
                 )
 
     def encode_chat(self, text: str, offsets: Sequence[int]) -> tuple[list[int], list[int]]:
@@ -96,7 +99,7 @@ class Tokenizer:
         """A model's vocabulary is often padded with rows that are no token."""
         return self._hf is not None and self._backend.id_to_token(token_id) is not None
 
-    def token_bytes(self, token_id: int) -> bytes:
+    def _token_bytes(self, token_id: int) -> bytes:
         """What a token adds to the text. That may be only part of a character."""
         name = None if self._hf is None else self._backend.id_to_token(token_id)
         if name is None:

@@ -116,7 +116,9 @@ def _start_cache(
     executor.settle()
     scheduler = Scheduler(cache, settings.limits, settings.speculation)
     summary = sizing_lines(sizing(cache, settings.limits, design.decoder.weight_bytes, reasons))
-    info = EngineInfo(len(design.decoder.head), scheduler.capacity, summary)
+    info = EngineInfo(
+        len(design.decoder.head), settings.limits.num_rows, scheduler.capacity, summary
+    )
     guides = Guides(
         lambda: load_vocabulary(checkpoint, Tokenizer(checkpoint.folder), info.vocab_size)
     )

@@ -28,7 +28,11 @@ def warm_up(executor: LocalExecutor, settings: Settings) -> int:
     idle_bytes = torch.cuda.memory_reserved(device)
     for sampling in (_EVERY_STAGE, replace(Sampling(), temperature=1.0, top_k=20, top_p=0.5)):
         executor.submit(_largest_plan(limits, 0, sampling))()
-    executor.submit(_largest_plan(limits, limits.num_rows // 2, Sampling()))()
+    mixed = _largest_plan(limits, limits.num_rows // 2, Sampling())
+    executor.submit(_at_the_far_end(mixed, limits))()
+    if pruning := limits.pruning_of(limits.max_seq_len):
+        window = _at_the_far_end(_plan(np.array([pruning.window]), 0, Sampling()), limits)
+        executor.submit(replace(window, pruned=[0]))()
     for width, num_rows in executor.max_rows.items():
         if width > 1:
             drafts = None if executor.decoder.mtp else np.zeros((num_rows, width - 1), np.int32)
@@ -45,6 +49,13 @@ def _largest_plan(limits: Limits, num_decodes: int, sampling: Sampling) -> Plan:
     share = (limits.max_batch_tokens - num_decodes) // (len(counts) - num_decodes)
     counts[num_decodes:] = min(share, limits.max_seq_len)
     return _plan(counts, num_decodes, sampling)
+
+
+def _at_the_far_end(plan: Plan, limits: Limits) -> Plan:
+    """Sparse attention takes memory in proportion to the longest context."""
+    starts = plan.starts.copy()
+    starts[-1] = limits.max_seq_len - plan.counts[-1]
+    return replace(plan, starts=starts)
 
 
 def _plan(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from plait.cache.manager import CacheManager
-from plait.errors import RequestError
+from plait.errors import TOO_LONG, RequestError
 from plait.scheduler.limits import Limits
 from plait.sizes import format_size
 
@@ -42,7 +42,9 @@ class Capacity:
         param = "max_tokens" if prompt_length < self.max_cached_len else "prompt"
         if needed > self.max_seq_len:
             raise RequestError(
-                f"{asked}, but the maximum context length is {self.max_seq_len} tokens.", param
+                f"{asked}, but the maximum context length is {self.max_seq_len} tokens.",
+                param,
+                TOO_LONG,
             )
         needed_bytes = needed * self.kv_bytes_per_token + self.state_bytes
         raise RequestError(
@@ -50,4 +52,5 @@ class Capacity:
             f"{format_size(self.budget_bytes)} ({self.budget_bytes} bytes) holds at most "
             f"{self.max_cached_len} tokens. Shorten the request or raise --cache-memory.",
             param,
+            TOO_LONG,
         )

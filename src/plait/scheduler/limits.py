@@ -23,8 +23,9 @@ class Limits:
 
     @property
     def num_rows(self) -> int:
-        """Every running request is sure of one token a step."""
-        return min(self.max_batch_size, self.max_batch_tokens)
+        """Every running request is sure of one token a step, and a prefill of its window."""
+        window = self.pruning.window if self.pruning else 1
+        return min(self.max_batch_size, self.max_batch_tokens - window + 1)
 
     def pruning_of(self, length: int) -> Pruning | None:
         return self.pruning if self.pruning and length > self.pruning.kept_tokens else None

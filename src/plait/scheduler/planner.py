@@ -58,7 +58,8 @@ class Planner:
                 if position > start and len(state):
                     written.append((index, position, state[0]))
         snapshots = np.array(written, np.int32).reshape(-1, 3).T
-        snapshots[2] = cache.state_slots(snapshots[2])
+        if written:
+            snapshots[2] = cache.state_slots(snapshots[2])
         table.computed[rows] += counts
         return Plan(
             ops=cache.take_ops(),
@@ -88,13 +89,14 @@ class Planner:
             for running in self._running.values():
                 running.pages_sent = 0
                 self.grown.add(running)
-        updates = [np.zeros((3, 0), np.int32)]
+        rows: list[int] = []
+        indices: list[int] = []
+        pages = [NO_IDS]
         for running in self.grown:
-            pages, sent = running.lease.pages, running.pages_sent
-            update = np.empty((3, len(pages) - sent), np.int32)
-            update[0], update[1] = running.row, np.arange(sent, len(pages))
-            update[2] = self._cache.page_slots(pages[sent:])
-            updates.append(update)
-            running.pages_sent = len(pages)
+            own, sent = running.lease.pages, running.pages_sent
+            rows += [running.row] * (len(own) - sent)
+            indices += range(sent, len(own))
+            pages.append(own[sent:])
+            running.pages_sent = len(own)
         self.grown.clear()
-        return np.concatenate(updates, axis=1)
+        return np.array([rows, indices, self._cache.page_slots(np.concatenate(pages))], np.int32)

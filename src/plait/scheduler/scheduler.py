@@ -134,7 +134,9 @@ class Scheduler:
         if not len(rows) and not prefills:
             return None
         decodes = (
-            self._speculate(self.pacer, rows) if self.pacer and not prefills else Decodes(rows)
+            self._speculate(self.pacer, rows)
+            if self.pacer and not (prefills or admissions)
+            else Decodes(rows)
         )
         if decodes is None:
             return None
@@ -194,22 +196,23 @@ class Scheduler:
         """Nothing is preempted for drafts. None means that what is in flight must land first."""
         table, drafter = self._rows, pacer.speculation.drafter
         left = int((table.max_length - table.computed)[rows].min()) - 1
-        width = pacer.best_width(rows, min(left, self.limits.max_batch_tokens // len(rows)))
+        share = self.limits.max_batch_tokens // len(rows)
+        width = pacer.best_width(rows, min(left, share, self.cache.spec.page_size))
         if width == 1:
             pacer.rest(rows)
             return Decodes(rows)
         if self._plans_in_flight:
             return None
-        drafts = None
+        drafts, pacer.has_drafts[rows] = None, True
         if drafter:
             found = [drafter(table.tokens[row, : table.known[row]], width - 1) for row in rows]
             if all(own is None for own in found):
                 pacer.miss(rows)
                 return Decodes(rows)
+            pacer.has_drafts[rows] = [own is not None for own in found]
             blank = np.zeros(width - 1, np.int32)
             drafts = np.stack([blank if own is None else own for own in found])
-        short = rows[table.computed[rows] + width > table.room[rows]]
-        fits = all(self._extend(row, int(table.computed[row]) + width) for row in short)
+        fits = self._add_pages(rows[table.computed[rows] + width > table.room[rows]])
         return Decodes(rows, width, drafts) if fits else Decodes(rows)
 
     def _accept(self, rows: Ints, tokens: Ints, kept: Ints) -> Ints:
@@ -227,8 +230,7 @@ class Scheduler:
         table = self._rows
         while not self._drafts_in_flight:
             rows = np.flatnonzero(table.decoding & (table.computed < table.max_length - 1))
-            full = rows[table.computed[rows] == table.room[rows]]
-            if all(self._extend(row, int(table.room[row]) + 1) for row in full):
+            if self._add_pages(rows[table.computed[rows] == table.room[rows]]):
                 return rows.astype(np.int32)
             # That may free memory, and a preempted request must know all its tokens.
             if self._plans_in_flight or self.cache.transfers_in_flight:
@@ -236,12 +238,15 @@ class Scheduler:
             self._preempt(next(reversed(self._running.values())))
         return None
 
-    def _extend(self, row: int, num_tokens: int) -> bool:
-        running = self._running[int(self._rows.request_ids[row])]
-        if not self.cache.extend(running.lease, num_tokens):
+    def _add_pages(self, rows: Ints) -> bool:
+        growing = [
+            self._running[request_id] for request_id in self._rows.request_ids[rows].tolist()
+        ]
+        if growing and not self.cache.add_pages([running.lease for running in growing]):
             return False
-        self._rows.set_room(row, running.lease.room)
-        self._planner.grown.add(running)
+        for running in growing:
+            self._rows.set_room(running.row, running.lease.room)
+        self._planner.grown.update(growing)
         return True
 
     def _preempt(self, running: Running) -> None:

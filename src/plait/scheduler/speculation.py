@@ -42,6 +42,8 @@ class Pacer:
     def __init__(self, speculation: Speculation, num_rows: int) -> None:
         self.speculation = speculation
         self._chances = np.zeros(num_rows)
+        self.has_drafts = np.zeros(num_rows, np.bool_)
+        """The others fill their place in a step with blanks, which the totals leave out."""
         self.drafted = self.accepted = 0
 
     def start(self, row: int) -> None:
@@ -67,8 +69,8 @@ class Pacer:
         """Drafts after the first rejected one say nothing."""
         self._chances[rows] = 1 - (1 - self._chances[rows]) * _MEMORY**accepted
         self.miss(rows[accepted < drafted])
-        self.drafted += drafted * len(rows)
-        self.accepted += int(accepted.sum())
+        self.drafted += drafted * int(self.has_drafts[rows].sum())
+        self.accepted += int(accepted[self.has_drafts[rows]].sum())
 
 
 def repeat_earlier_text(tokens: Ints, count: int) -> Ints | None:

@@ -17,21 +17,25 @@ _MAX_MESSAGE_CHARACTERS = 2000
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
-def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
+def error_body(
+    status: int, message: str, param: str | None = None, code: str | None = None
+) -> dict[str, Any]:
     kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
     return {
         "error": {
             "message": message[:_MAX_MESSAGE_CHARACTERS],
             "type": kind,
             "param": param,
-            "code": None,
+            "code": code,
         }
     }
 
 
-def error_response(status: int, message: str, param: str | None = None) -> Response:
+def error_response(
+    status: int, message: str, param: str | None = None, code: str | None = None
+) -> Response:
     # Escaped to ASCII, because a message may quote text that is not valid Unicode.
-    body = json.dumps(error_body(status, message, param))
+    body = json.dumps(error_body(status, message, param, code))
     return Response(body, status, media_type="application/json")
 
 
@@ -42,8 +46,10 @@ def status_of(error: PlaitError) -> int:
 
 
 def response_for(error: PlaitError | HTTPException) -> Response:
+    if isinstance(error, RequestError):
+        return error_response(400, str(error), error.param, error.code)
     if isinstance(error, PlaitError):
-        return error_response(status_of(error), str(error), getattr(error, "param", None))
+        return error_response(status_of(error), str(error))
     response = error_response(error.status_code, error.detail)
     response.headers.update(error.headers or {})
     return response

@@ -1,7 +1,6 @@
 """Bounds the open requests, and prepares them away from the event loop."""
 
 import asyncio
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, TypeVar
@@ -30,7 +29,7 @@ class Intake:
         self._llm, self._limit, self._preparing = llm, llm.options.max_open_requests, 0
         self._lanes = {
             "light": ThreadPoolExecutor(),
-            "grammar": ThreadPoolExecutor(max(2, (os.cpu_count() or 1) // 2)),
+            "grammar": ThreadPoolExecutor(32),
             "large": ThreadPoolExecutor(2),
         }
 

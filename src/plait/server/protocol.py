@@ -15,6 +15,7 @@ from plait.frontend.requests import Prompt, RequestMaker
 from plait.scheduler.request import MAX_LOGIT_BIASES
 
 MAX_CHOICES = 2048
+MAX_ECHOED_LOGPROBS = 1 << 20
 _DEFAULT_COMPLETION_TOKENS = 16
 
 TopCount = Annotated[int, Field(ge=0, le=20)]
@@ -165,7 +166,14 @@ class CompletionBody(GenerationBody):
             logprobs=count if self.wants_logprobs else None,
             prompt_logprobs=count if scores else None,
         )
-        return [maker.make(prompt, params, self.cache_salt) for prompt in self.prompts]
+        made = [maker.make(prompt, params, self.cache_salt) for prompt in self.prompts]
+        entries = sum(len(one.prompt_token_ids) for one in made) * (count + 1) * params.n
+        if scores and entries > MAX_ECHOED_LOGPROBS:
+            raise RequestError(
+                f"echo would give {entries} log-probabilities; the limit is {MAX_ECHOED_LOGPROBS}.",
+                "echo",
+            )
+        return made
 
 
 class ChatMessage(BaseModel):
@@ -178,20 +186,36 @@ class ChatMessage(BaseModel):
 Messages = Annotated[Items[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
 
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class Reasoning(BaseModel):
+    effort: Effort | None = None
+    enabled: bool | None = None
+
+
+class Thinking(BaseModel):
+    type: Literal["enabled", "adaptive", "disabled"]
+
+
 class ChatFields(BaseModel):
     """What decides a chat's prompt, besides its messages."""
 
     tools: Items[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
+    reasoning_effort: Effort | None = None
+    enable_thinking: bool | None = None
+    reasoning: Reasoning | None = None
+    thinking: Thinking | None = None
 
     def chat(self, messages: list[ChatMessage], choice: ToolChoice, parallel: bool) -> Chat:
-        variables: dict[str, Any] = {}
-        if effort := self.reasoning_effort:
+        reasoning, variables = self.reasoning or Reasoning(), dict[str, Any]()
+        if effort := self.reasoning_effort or reasoning.effort:
             variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        thinks = self.thinking and self.thinking.type != "disabled"
+        for switch in (reasoning.enabled, thinks, self.enable_thinking):
+            variables |= {} if switch is None else {"enable_thinking": switch}
         return Chat(
             [dict(message) for message in messages],
             self.tools,
@@ -239,12 +263,17 @@ class TokenizeBody(ChatFields):
     """For `prompt`. A chat template writes its own."""
 
     def tokens(self, maker: RequestMaker) -> list[int]:
-        if self.messages is not None and self.prompt is None:
-            text = maker.template.render(self.chat(self.messages, "none", True)).text
-            return maker.tokenizer.encode(text, add_special_tokens=False)
-        if self.prompt is not None and self.messages is None:
-            return maker.tokenizer.encode(self.prompt, add_special_tokens=self.add_special_tokens)
-        raise RequestError("Give either prompt or messages.", "prompt")
+        text, special = self.prompt or "", self.add_special_tokens
+        if (self.prompt is None) == (self.messages is None):
+            raise RequestError("Give either prompt or messages.", "prompt")
+        if self.messages:
+            text, special = (
+                maker.template.render(self.chat(self.messages, "none", True)).text,
+                False,
+            )
+        # Clients count tokens to learn how much to cut, so some excess must be allowed.
+        maker.tokenizer.refuse_far_beyond(text, maker.info.capacity.max_seq_len, times=4)
+        return maker.tokenizer.encode(text, add_special_tokens=special)
 
 
 class DetokenizeBody(BaseModel):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from typing import Any, NamedTuple, Protocol
 
 from plait.errors import RequestError
@@ -67,8 +68,7 @@ class JsonCalls:
 
 
 _FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>\s*")
-_PARAMETER = re.compile(r"<parameter=([^<>\n]+)>(.*?)</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
-_UNCLOSED = re.compile(r"<parameter=([^<>\n]+)>(.*)", re.DOTALL)
+_PARAMETER = re.compile(r"<parameter=([^<>\n]+)>")
 _VALUE_END = "\n</parameter>\n"
 # Qwen's template writes scalars with Python's `str`, so its models do too.
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
@@ -91,16 +91,13 @@ class XmlCalls:
         head = _FUNCTION.match(body)
         if head is None:
             return None
-        name, at, arguments = head[1].strip(), head.end(), {}
+        name, rest = head[1].strip(), body[head.end() :]
+        if rest and not _PARAMETER.match(rest):
+            return None
         root = use.tools[name].parameters if name in use.tools else {}
         properties = schemas.properties_of(root)
-        while at < len(body):
-            found = _PARAMETER.match(body, at) or _UNCLOSED.match(body, at)
-            if found is None:
-                return None
-            key, text, at = found[1], found[2].removeprefix("\n").removesuffix("\n"), found.end()
-            arguments[key] = _typed(text, properties.get(key), root, use.enforced)
-        return Call(name, arguments)
+        texts = _argument_texts(rest, properties).items()
+        return Call(name, {k: _typed(v, properties.get(k), root, use.enforced) for k, v in texts})
 
     def rule(self, tool: Tool, lark: Lark) -> str:
         root = tool.parameters
@@ -112,8 +109,7 @@ class XmlCalls:
                     f"tool {tool.name!r}.",
                     "tools",
                 )
-        required = [str(key) for top in tops for key in schemas.listed(top.get("required"))]
-        properties = schemas.properties_of(root)
+        required, properties = schemas.required_of(root), schemas.properties_of(root)
         properties |= {key: {} for key in required if key not in properties}
         parts = [literal(f"<function={tool.name}>\n")]
         for key, schema in properties.items():
@@ -126,7 +122,31 @@ class XmlCalls:
                 value = f"{own} {literal(_VALUE_END)}"
             opening = literal(f"<parameter={key}>\n")
             parts.append(f"({opening} {value}){'' if key in required else '?'}")
+        if root.get("additionalProperties") and not properties and not tool.strict:
+            parts.append(rf"(/<parameter=[^<>\n]+>\n/ {lark.text_through(_VALUE_END)})*")
         return " ".join([*parts, literal("</function>")])
+
+
+def _argument_texts(text: str, known: Collection[str]) -> dict[str, str]:
+    """Values are not escaped, so an opening tag counts only where a new argument could begin."""
+    openings = list(_PARAMETER.finditer(text))
+    texts: dict[str, str] = {}
+    for opening in openings[1:]:
+        key, value = openings[0][1], text[openings[0].end() : opening.start()]
+        closed = value.rstrip().endswith("</parameter>")
+        # Where tags have lines of their own, one inside a line is part of the value.
+        placed = value.endswith("\n") or not value.startswith("\n")
+        if placed and (closed or opening[1] in known) and opening[1] not in (key, *texts):
+            texts[key], openings[0] = value, opening
+    if openings:
+        texts[openings[0][1]] = text[openings[0].end() :]
+    return {key: _unwrapped(value) for key, value in texts.items()}
+
+
+def _unwrapped(value: str) -> str:
+    if value.rstrip().endswith("</parameter>"):
+        value = value.rstrip().removesuffix("</parameter>")
+    return value.removeprefix("\n").removesuffix("\n")
 
 
 def _is_bare(schema: object, root: Schema) -> bool:

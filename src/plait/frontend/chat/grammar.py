@@ -1,21 +1,34 @@
 """The grammar of a whole reply: free reasoning, then JSON or calls."""
 
-import re
-
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from dataclasses import replace
 
 from plait.errors import RequestError
+from plait.frontend.chat.grammar_check import GrammarChecker
 from plait.frontend.chat.lark import Lark
 from plait.frontend.chat.reply_parser import CALL, CALL_END, THINK, THINK_END, Expected
-from plait.frontend.chat.schemas import Schema
+from plait.frontend.chat.schemas import Schema, outline
 
 _GAP = r"/\n{1,2}/?"
 
 
-def reply_grammar(vocabulary: LLTokenizer, expected: Expected, schema: Schema | None) -> str:
+def reply_grammar(checker: GrammarChecker, expected: Expected, schema: Schema | None) -> str:
     """Raises RequestError for what llguidance cannot enforce."""
+    try:
+        return _grammar(checker, expected, schema)
+    except RequestError:
+        if not (use := expected.use) or all(tool.strict for tool in use.tools.values()):
+            raise
+    # A tool that is not strict was promised only a well-formed call.
+    tools = {
+        name: tool if tool.strict else replace(tool, parameters=outline(tool.parameters))
+        for name, tool in use.tools.items()
+    }
+    return _grammar(checker, replace(expected, use=replace(use, tools=tools)), schema)
+
+
+def _grammar(checker: GrammarChecker, expected: Expected, schema: Schema | None) -> str:
     param = "tools" if schema is None else "response_format"
-    lark, use = Lark(vocabulary, param), expected.use
+    lark, use = Lark(checker.vocabulary, param), expected.use
     answers = []
     if not (use and use.required):
         answers.append("TEXT?" if schema is None else lark.json(schema))
@@ -31,15 +44,6 @@ def reply_grammar(vocabulary: LLTokenizer, expected: Expected, schema: Schema | 
     elif expected.reasoning == "possible":
         thought = f"({lark.tag(THINK)} {lark.text_through(THINK_END)} {_GAP})?"
     grammar = lark.finish(f"{thought} ({' | '.join(answers)})")
-    _check(grammar, vocabulary, param)
+    if why := checker.objection(grammar):
+        raise RequestError(f"{param} cannot be enforced: {why}", param)
     return grammar
-
-
-def _check(grammar: str, vocabulary: LLTokenizer, param: str) -> None:
-    limits = LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
-    matcher.compute_bitmask()
-    if matcher.is_error():
-        # The place that llguidance names is in our grammar, not in the user's schema.
-        why = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().partition("\n")[0])
-        raise RequestError(f"{param} cannot be enforced: {why[:500]}", param)

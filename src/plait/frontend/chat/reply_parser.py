@@ -68,17 +68,14 @@ class ReplyParser:
         end = self._held.find(THINK_END)
         closed = end >= 0
         if not closed:
-            # A call counts only if the reasoning never closes: until then it may be a draft.
-            end = self._call_start()
+            # A call counts only if the reply ends with it: until then it may be a draft.
+            end = self._closing_calls() if self._ending else self._call_start()
             if not self._ending:
                 end = min(end, first_partial(self._held, THINK_END))
         thought = len(self._held[:end].rstrip("\n"))
         self._give("reasoning", thought)
         if not (closed or self._ending):
             return False
-        if not closed and self._ending != "length" and not self._opens_call(end - thought):
-            self._give("reasoning", len(self._held.rstrip("\n")))
-            end, thought = len(self._held), 0
         self._give("markup", end - thought + closed * len(THINK_END))
         self._state, self._after_tag = self._content, True
         return True
@@ -107,9 +104,16 @@ class ReplyParser:
             self.overflowed = True
             return False
         begin = self._held.index(CALL) + len(CALL)
+        # A model that forgot a closing tag or quote must not have its next call swallowed.
+        next_call = f"\n{CALL}\n{self._format.opener}"
         while (end := self._held.find(CALL_END, self._searched)) >= 0:
-            self._searched = end + len(CALL_END)
-            if not self._format.is_open(self._held[begin:end]):
+            is_open, after = self._format.is_open(self._held[begin:end]), end + len(CALL_END)
+            following = self._held[after : after + len(next_call)]
+            unsure = following != next_call and next_call.startswith(following)
+            if is_open and unsure and not self._ending:
+                return False
+            self._searched = after
+            if not is_open or following == next_call:
                 self._give_call(self._format.read(self._held[begin:end], self._use), self._searched)
                 self._state = self._content
                 return True
@@ -133,6 +137,16 @@ class ReplyParser:
             if opener.startswith(held[at + len(CALL) :].lstrip()[: len(opener)]):
                 return at
         return len(held) if self._ending else first_partial(held, CALL)
+
+    def _closing_calls(self) -> int:
+        """The start of the run of calls that the model ended on, or else the end of the text."""
+        held = self._held
+        start, at = len(held), -1
+        if self._use and self._ending != "length" and held.rstrip().endswith(CALL_END):
+            while (at := held.find(CALL, at + 1)) >= 0:
+                follows_call = start < at and held[:at].rstrip().endswith(CALL_END)
+                start = at if self._opens_call(at) and not follows_call else start
+        return start
 
     def _opens_call(self, at: int) -> bool:
         if self._format is None or not self._held.startswith(CALL, at):

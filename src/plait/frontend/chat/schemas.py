@@ -8,6 +8,7 @@ from plait.errors import RequestError
 Schema = Mapping[str, Any]
 
 MAX_SCHEMA_DEPTH = 64
+_NOT_COPIED = ("$id", "$schema", "$defs")
 _TYPE_NAMES = {
     str: "string",
     bool: "boolean",
@@ -45,8 +46,8 @@ def type_name(value: object) -> str:
     return _TYPE_NAMES.get(type(value), "")
 
 
-def branches(schema: object, root: Schema) -> Iterator[Schema]:
-    """`schema`, and everything that it refers to or offers as a choice, each once."""
+def branches(schema: object, root: Schema, *, choices: bool = True) -> Iterator[Schema]:
+    """`schema`, and everything that it refers to or, with `choices`, offers as one, each once."""
     waiting, seen = [schema], set()
     while waiting:
         one = waiting.pop()
@@ -55,7 +56,7 @@ def branches(schema: object, root: Schema) -> Iterator[Schema]:
         seen.add(id(one))
         yield one
         waiting.append(_referred(one.get("$ref"), root))
-        for keyword in ("anyOf", "oneOf", "allOf"):
+        for keyword in ("anyOf", "oneOf", "allOf") if choices else ("allOf",):
             waiting += listed(one.get(keyword))
 
 
@@ -78,27 +79,42 @@ def properties_of(root: Schema) -> dict[str, Any]:
     return found
 
 
+def required_of(root: Schema) -> list[str]:
+    tops = branches(root, root, choices=False)
+    return list(dict.fromkeys(str(key) for top in tops for key in listed(top.get("required"))))
+
+
+def outline(root: Schema) -> Schema:
+    """Only the names of an object's properties, their types, and which are required."""
+    known = set(_TYPE_NAMES.values())
+    types = {key: sorted(types_of(one, root) & known) for key, one in properties_of(root).items()}
+    properties = {key: {"type": own} if own else {} for key, own in types.items()}
+    return {"properties": properties, "required": required_of(root)}
+
+
 def standalone(schema: Any, root: Schema) -> Schema:
-    """A part of `root` as a schema of its own, whose references still resolve."""
-    if not isinstance(schema, Mapping):
-        return {"allOf": [schema]}
-    moved = _rebased(schema)
-    return moved if moved == schema else {**moved, "$defs": {"root": _rebased(root)}}
+    """A part of `root` as a schema of its own, with a copy of each part that it refers to."""
+    references: dict[str, int] = {}
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, list):
+            return [moved(one) for one in value]
+        if not isinstance(value, Mapping):
+            return value
+        own = {key: moved(one) for key, one in value.items() if key not in _NOT_COPIED}
+        if _referred(reference := own.get("$ref"), root) is not None:
+            own["$ref"] = f"#/$defs/{references.setdefault(str(reference), len(references))}"
+        return own
+
+    top = moved(schema) if isinstance(schema, Mapping) else {"allOf": [schema]}
+    parts: list[Any] = []
+    while len(parts) < len(references):
+        parts += [moved(_referred(one, root)) for one in list(references)[len(parts) :]]
+    return top | {"$defs": {str(at): part for at, part in enumerate(parts)}}
 
 
 def listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
-
-
-def _rebased(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_rebased(one) for one in value]
-    if not isinstance(value, Mapping):
-        return value
-    moved = {key: _rebased(one) for key, one in value.items() if key not in ("$id", "$schema")}
-    if isinstance(reference := moved.get("$ref"), str) and reference.startswith("#"):
-        moved["$ref"] = f"#/$defs/root{reference[1:]}"
-    return moved
 
 
 def _referred(reference: object, root: Schema) -> object:
