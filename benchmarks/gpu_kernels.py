@@ -200,6 +200,8 @@ def rocket_decode(batch, context):
         "rocket with nothing pruned": functools.partial(selected, whole, query, pages),
     }
     report(f"decode attention, {batch} x {context}", **kernels)
+    if batch < rocket.settings.window_size:
+        return
     length = context - rocket.settings.prompt_budget
     pruning = Rocket(rocket.settings, [Pruned(0, length, batch)])
     seconds = do_bench(lambda: pruning.prepare(query, pages, SIZE**-0.5, whole.layout)) / 1e3
@@ -214,6 +216,7 @@ def sparse():
         "decode attention, 32 x 65536", Case(torch.bfloat16, [65535] * 32, [], splits=SPLITS), 11
     )
     rocket_decode(32, 65536)
+    rocket_decode(1, 65536)
 
 
 if __name__ == "__main__":

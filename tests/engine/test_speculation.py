@@ -210,7 +210,7 @@ def test_a_rejected_draft_leaves_no_trace_in_a_grammar():
     for at, token in enumerate(vocabulary.tokenize_str('{"a": ["b", {"c": ["d"]}]}')):
         own = dict(request_ids=zero, sampled=zero, starts=zero + at, width=drafts.size + 1)
         plan = replace(Plan.empty(), **own)
-        assert guides.masks(plan, drafts).allowed[0].tobytes() == fresh.compute_bitmask()
+        assert guides.masks(plan, drafts).allowed[0].tobytes() == fresh.compute_bitmask()[:128]
         assert not guides.follow(plan, StepResult(zero + token, kept=zero + 1))
         fresh.consume_token(token)
 

@@ -12,7 +12,7 @@ from support.servers import Server
 
 def test_schemathesis_finds_no_server_error(tmp_path):
     pytest.importorskip("schemathesis")
-    with Server(POCKET, "--max-seq-len", "96") as server:
+    with Server(POCKET, "--max-seq-len", "40") as server:
         # A random model name would stop almost every request at a 404.
         document = server.http.get("/openapi.json").json()
         for schema in document["components"]["schemas"].values():

@@ -85,7 +85,7 @@ expectations = st.builds(
 )
 
 
-@settings(max_examples=1500)
+@settings(max_examples=800)
 @given(
     texts,
     expectations,

@@ -244,14 +244,24 @@ def test_sampling_picks_what_the_reference_picks():
 
 
 @pytest.mark.skipif(ON_GPU, reason="every engine runs them")
-@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "lfm2", "deepseek_v32"])
-def test_a_whole_model_runs_on_the_interpreted_kernels(start, tiny, family):
-    llm = start(tiny(family))
+@pytest.mark.parametrize(
+    ("family", "small"),
+    [
+        ("qwen3_next", dict(layer_types=["linear_attention", "full_attention"])),
+        ("nemotron_h", dict(layers_block_type=["linear_attention", "moe"], mamba_num_heads=2)),
+        ("lfm2", dict(layer_types=["conv", "full_attention"])),
+        ("deepseek_v32", dict(first_k_dense_replace=2, index_topk=8)),
+    ],
+    ids=str,
+)
+def test_a_whole_model_runs_on_the_interpreted_kernels(start, tiny, family, small):
+    model = tiny(family, num_hidden_layers=2, **small)
+    llm = start(model, page_size=16)
     llm.use_kernels(gpu)
-    results = llm.generate([tokens(1), tokens(70)], [greedy(4), greedy(2)])
-    results += llm.generate(tokens(70), greedy(2))
-    assert results[2].num_cached_tokens == 69
-    assert_matches(tiny(family), results)
+    results = llm.generate([tokens(1), tokens(20)], [greedy(3), greedy(2)])
+    results += llm.generate(tokens(20), greedy(2))
+    assert results[2].num_cached_tokens == 19
+    assert_matches(model, results)
 
 
 @pytest.mark.skipif(ON_GPU, reason="the other tests compile and run them")

@@ -6,7 +6,7 @@ from plait.config.options import Options
 
 def test_dummy_weights_spread_tokens_and_only_hit_experts_count(tiny):
     # In a small vocabulary, greedy replies soon run into each other and share their experts.
-    model = tiny("qwen3_next", num_experts=64, vocab_size=16384)
+    model = tiny("qwen3_next", num_experts=64, vocab_size=4096, moe_intermediate_size=192)
     options = Options(
         load_format="dummy", dtype="float32", cache_memory=64 << 20, max_batch_size=16
     )

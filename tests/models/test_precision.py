@@ -14,7 +14,7 @@ from plait.models.decoder import Dtypes
 from plait.models.registry import build_decoder
 from support.engines import assert_matches, greedy, tokens, worst_error
 from support.places import outside_file
-from support.tiny_models import stack_experts
+from support.tiny_models import stack_experts, with_mtp
 
 FP8 = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])
 BFLOAT16 = Dtypes(torch.bfloat16, "float32", "bfloat16")
@@ -71,6 +71,19 @@ def test_block_scaled_weights_stay_8_bit(start, tiny, tmp_path, family, exempt):
     ) == (
         sum(w.numel() for name, w in stored.items() if w.itemsize == 1 and "kv_b_proj" not in name)
     )
+
+
+def test_an_8_bit_mtp_head_drafts_as_its_wide_copy_does(start, tiny, tmp_path):
+    drafts = []
+    for model in quantized(with_mtp(tiny("deepseek_v3"), tmp_path), tmp_path, ["eh_proj"]):
+        llm = start(model, speculate="mtp")
+        llm.always_draft()
+        llm.generate(tokens(30), greedy(5))
+        drafts.append(
+            (llm.executor._workspace.drafts[:3].tolist(), llm.executor.decoder.weight_bytes)
+        )
+    (narrow, narrow_bytes), (wide, wide_bytes) = drafts
+    assert narrow == wide != [0, 0, 0] and narrow_bytes < wide_bytes / 2
 
 
 def test_stacked_8_bit_experts(start, tiny, tmp_path):

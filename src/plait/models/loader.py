@@ -45,7 +45,7 @@ def find_weights(decoder: Decoder, family: Family, files: list[Path]) -> dict[st
             derived = name.endswith(".rotary_emb.inv_freq")
             if name in found:
                 raise CheckpointError(f"The checkpoint has the weight {name} twice.")
-            if name in wanted or not (derived or name.startswith(unused)):
+            if name.removesuffix(_SCALES) in wanted or not (derived or name.startswith(unused)):
                 found[name] = stored
     for name in wanted.keys() & found.keys():
         scales = name + _SCALES

@@ -155,14 +155,16 @@ class Scheduler:
         rows, request_ids = rows[live], request_ids[live]
         if result.kept is None:
             owners, last = request_ids, result.tokens[live]
-            table.tokens[rows, table.known[rows]] = last
-            table.known[rows] += 1
+            table.append(rows, last)
         else:
-            taken = (np.arange(plan.width) < (result.kept * live)[:, None]).ravel()
-            owners = request_ids.repeat(result.kept[live])
-            last = self._accept(
-                rows, result.tokens.reshape(-1, plan.width)[live], result.kept[live]
+            assert self.pacer
+            taken, kept = (
+                (np.arange(plan.width) < (result.kept * live)[:, None]).ravel(),
+                result.kept[live],
             )
+            owners = request_ids.repeat(kept)
+            last = table.accept(rows, result.tokens.reshape(-1, plan.width)[live], kept)
+            self.pacer.learn(rows, kept - 1, plan.width - 1)
         self.generated_tokens += len(owners)
         stopped = (table.stop_ids[rows] == last[:, None]).any(axis=1)
         finished: dict[int, FinishReason] = {}
@@ -194,7 +196,7 @@ class Scheduler:
 
     def _speculate(self, pacer: Pacer, rows: Ints) -> Decodes | None:
         """Nothing is preempted for drafts. None means that what is in flight must land first."""
-        table, drafter = self._rows, pacer.speculation.drafter
+        table = self._rows
         left = int((table.max_length - table.computed)[rows].min()) - 1
         share = self.limits.max_batch_tokens // len(rows)
         width = pacer.best_width(rows, min(left, share, self.cache.spec.page_size))
@@ -203,27 +205,9 @@ class Scheduler:
             return Decodes(rows)
         if self._plans_in_flight:
             return None
-        drafts, pacer.has_drafts[rows] = None, True
-        if drafter:
-            found = [drafter(table.tokens[row, : table.known[row]], width - 1) for row in rows]
-            if all(own is None for own in found):
-                pacer.miss(rows)
-                return Decodes(rows)
-            pacer.has_drafts[rows] = [own is not None for own in found]
-            blank = np.zeros(width - 1, np.int32)
-            drafts = np.stack([blank if own is None else own for own in found])
-        fits = self._add_pages(rows[table.computed[rows] + width > table.room[rows]])
-        return Decodes(rows, width, drafts) if fits else Decodes(rows)
-
-    def _accept(self, rows: Ints, tokens: Ints, kept: Ints) -> Ints:
-        """Take the first `kept` of each row's `tokens`, and return the last of those."""
-        table, width = self._rows, tokens.shape[1]
-        table.tokens[rows[:, None], table.known[rows, None] + np.arange(width)] = tokens
-        table.known[rows] += kept
-        table.computed[rows] = table.known[rows] - 1
-        assert self.pacer
-        self.pacer.learn(rows, kept - 1, width - 1)
-        return tokens[np.arange(len(rows)), kept - 1]
+        decodes = pacer.draft(rows, width, table)
+        short = rows[table.computed[rows] + decodes.width > table.room[rows]]
+        return decodes if self._add_pages(short) else Decodes(rows)
 
     def _make_room_for_decodes(self) -> Ints | None:
         """The rows that decode this step, or None if what is in flight must land first."""

@@ -72,6 +72,17 @@ class Rows:
         if room >= width:
             self.tokens = np.pad(self.tokens, ((0, 0), (0, max(width, room + 1 - width))))
 
+    def append(self, rows: Ints, tokens: Ints) -> None:
+        self.tokens[rows, self.known[rows]] = tokens
+        self.known[rows] += 1
+
+    def accept(self, rows: Ints, tokens: Ints, kept: Ints) -> Ints:
+        """After drafts: take the first `kept` of each row's `tokens`, and return the last taken."""
+        self.tokens[rows[:, None], self.known[rows, None] + np.arange(tokens.shape[1])] = tokens
+        self.known[rows] += kept
+        self.computed[rows] = self.known[rows] - 1
+        return tokens[np.arange(len(rows)), kept - 1]
+
     def give_back(self, row: int) -> None:
         self.request_ids[row], self.decoding[row] = -1, False
         self._free.append(row)

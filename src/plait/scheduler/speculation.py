@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from plait.cache.spec import Ints
+from plait.scheduler.planner import Decodes
+from plait.scheduler.sequence import Rows
 
 Drafter = Callable[[Ints, int], Ints | None]
 """From a sequence's tokens and a count to that many guesses, if it has any."""
@@ -42,7 +44,7 @@ class Pacer:
     def __init__(self, speculation: Speculation, num_rows: int) -> None:
         self.speculation = speculation
         self._chances = np.zeros(num_rows)
-        self.has_drafts = np.zeros(num_rows, np.bool_)
+        self._has_drafts = np.zeros(num_rows, np.bool_)
         """The others fill their place in a step with blanks, which the totals leave out."""
         self.drafted = self.accepted = 0
 
@@ -59,18 +61,30 @@ class Pacer:
         widest = min(widest, MAX_VERIFIED_TOKENS // len(rows))
         return max([1, *(width for width in own.widths if width <= widest)], key=speed)
 
+    def draft(self, rows: Ints, width: int, table: Rows) -> Decodes:
+        drafter, self._has_drafts[rows] = self.speculation.drafter, True
+        if drafter is None:
+            return Decodes(rows, width)
+        found = [drafter(table.tokens[row, : table.known[row]], width - 1) for row in rows]
+        self._has_drafts[rows] = [own is not None for own in found]
+        if not self._has_drafts[rows].any():
+            self._miss(rows)
+            return Decodes(rows)
+        blank = np.zeros(width - 1, np.int32)
+        return Decodes(rows, width, np.stack([blank if own is None else own for own in found]))
+
     def rest(self, rows: Ints) -> None:
         self._chances[rows] += _RECOVERY * (self._chances[rows] < _FIRST_ESTIMATE)
-
-    def miss(self, rows: Ints) -> None:
-        self._chances[rows] *= _MEMORY
 
     def learn(self, rows: Ints, accepted: Ints, drafted: int) -> None:
         """Drafts after the first rejected one say nothing."""
         self._chances[rows] = 1 - (1 - self._chances[rows]) * _MEMORY**accepted
-        self.miss(rows[accepted < drafted])
-        self.drafted += drafted * int(self.has_drafts[rows].sum())
-        self.accepted += int(accepted[self.has_drafts[rows]].sum())
+        self._miss(rows[accepted < drafted])
+        self.drafted += drafted * int(self._has_drafts[rows].sum())
+        self.accepted += int(accepted[self._has_drafts[rows]].sum())
+
+    def _miss(self, rows: Ints) -> None:
+        self._chances[rows] *= _MEMORY
 
 
 def repeat_earlier_text(tokens: Ints, count: int) -> Ints | None:
