@@ -53,3 +53,10 @@ def test_a_bad_file_is_explained(tmp_path, content, cause):
     (tmp_path / "options.yaml").write_text(content)
     with pytest.raises(ConfigError, match=cause):
         read_options({}, tmp_path / "options.yaml")
+
+
+def test_a_syntax_error_names_the_line_without_quoting_it(tmp_path):
+    (tmp_path / "bad.yaml").write_text("port: 1\napi_key: sesame: open\n")
+    with pytest.raises(ConfigError, match="line 2") as raised:
+        read_options({}, tmp_path / "bad.yaml")
+    assert "sesame" not in str(raised.value)

@@ -289,3 +289,21 @@ def test_later_messages_never_change_a_turn_that_was_answered(roles, data):
     assert [word for one in after for word in one["content"].split()] == [
         m["content"] for m in messages
     ]
+
+
+def test_a_checkpoint_runs_no_code_and_its_template_is_sandboxed(start, tmp_path):
+    folder, trace = shutil.copytree(POCKET, tmp_path / "model"), tmp_path / "ran"
+    (folder / "custom.py").write_text(f"open({str(trace)!r}, 'w')")
+    (folder / "chat_template.jinja").write_text(
+        "{{ messages.__class__.__mro__[1].__subclasses__() }}"
+    )
+    for name, auto_map in (
+        ("config.json", {"AutoConfig": "custom.Config"}),
+        ("tokenizer_config.json", {"AutoTokenizer": [None, "custom.Tokenizer"]}),
+    ):
+        stored = json.loads((folder / name).read_text())
+        (folder / name).write_text(json.dumps(stored | {"auto_map": auto_map}))
+    llm = start(folder)
+    with pytest.raises(RequestError, match="unsafe"):
+        llm.chat(said("user"))
+    assert llm.generate("Later")[0].finished and not trace.exists()

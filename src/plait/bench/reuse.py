@@ -81,6 +81,8 @@ def _misses(workload: Workload, num_requests: int, host_bytes: int) -> list[Repo
     for name in [*setups, *reversed(setups)]:
         engine.cache.reuse = True
         engine.resize_cache("host", setups[name][1])
+        # Pinning new memory slows the steps beside it, and is no part of what reuse costs.
+        engine.finish_transfers()
         engine.cache.reuse = setups[name][0]
         began = time.perf_counter()
         for _ in range(num_requests):

@@ -178,7 +178,9 @@ for _tag in ("bool", "int", "float", "timestamp"):
 
 def _read_file(path: Path) -> dict[Any, Any]:
     try:
-        content = yaml.load(path.read_bytes(), _TextLoader)
+        # From a stream, an error does not quote its line, which may hold the key.
+        with path.open("rb") as file:
+            content = yaml.load(file, _TextLoader)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
     except yaml.YAMLError as error:

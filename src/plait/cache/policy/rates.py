@@ -129,12 +129,17 @@ class ReuseRates:
 
 def _best_rates(hazards: Values) -> Values:
     """For each age, reuses per unit of time held, if held for the best span (a Gittins index)."""
-    best, gain, time = (np.zeros_like(hazards) for _ in range(3))
-    alive = np.ones_like(hazards)
+    # Roles that were never reused have nothing to work out. Ages come first, so slices are dense.
+    rates, reused = np.zeros_like(hazards), hazards.any(axis=1)
+    by_age = np.ascontiguousarray(hazards[reused].T)
+    spent, survival = (1 - by_age / 2) * _WIDTHS[:, None], 1 - by_age
+    best, gain, time = (np.zeros_like(by_age) for _ in range(3))
+    alive = np.ones_like(by_age)
     for span in range(_NUM_AGES):
-        starts, hazard = slice(0, _NUM_AGES - span), hazards[:, span:]
-        gain[:, starts] += alive[:, starts] * hazard
-        time[:, starts] += alive[:, starts] * (1 - hazard / 2) * _WIDTHS[span:]
-        alive[:, starts] *= 1 - hazard
-        np.maximum(best, gain / time, out=best)
-    return best
+        starts = slice(0, _NUM_AGES - span)
+        gain[starts] += alive[starts] * by_age[span:]
+        time[starts] += alive[starts] * spent[span:]
+        alive[starts] *= survival[span:]
+        np.maximum(best[starts], gain[starts] / time[starts], out=best[starts])
+    rates[reused] = best.T
+    return rates
