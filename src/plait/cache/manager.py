@@ -353,7 +353,7 @@ class CacheManager:
             keys = tier.tree.pages_of(there.node, there.length)[len(shared) :]
             self._pages.lease(shared)
             new = self._allocate(len(keys), self._states_each)
-            self._demand.mark_end(lease.visit, prefix, salt, Role.INNER)
+            self._demand.mark_end(lease.visit, prefix, Role.INNER)
             state_key = NO_IDS if there.node.snapshot is None else there.node.snapshot
             trip = self.tiers.traffic.load(tier, prefix, salt, shared, (keys, state_key), new)
         lease.trip = trip
@@ -373,6 +373,6 @@ class CacheManager:
     def _publish(self, lease: Lease, tokens: Ints, state: Ints, role: Role) -> None:
         """`role` applies if the policy has no point here yet."""
         if lease.visit:
-            point = self._demand.mark_end(lease.visit, tokens, lease.salt, role)
+            point = self._demand.mark_end(lease.visit, tokens, role)
             self._device.publish(point, tokens, lease.salt, lease.pages, state)
             self.tiers.traffic.offer(point)

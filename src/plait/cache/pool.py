@@ -8,14 +8,15 @@ NO_IDS: Ints = np.zeros(0, np.int32)
 
 
 def _grown(array: Ints, size: int) -> Ints:
-    return np.concatenate([array, np.zeros(size - len(array), np.int32)])
+    return np.concatenate([array, np.zeros(size - len(array), array.dtype)])
 
 
 class _FreeList:
     """A stack of integers. Recently freed ones come back first, while their memory is warm."""
 
     def __init__(self) -> None:
-        self._items: Ints = NO_IDS
+        # numpy converts any other integer type each time that it is used as an index.
+        self._items: Ints = np.zeros(0, np.intp)
         self._size = 0
 
     def __len__(self) -> int:
@@ -49,7 +50,7 @@ class Pool:
         self.slot_of: Ints = np.zeros(1, np.int32)
         self.holders: Ints = np.zeros(1, np.int32)
         self.leases: Ints = np.zeros(1, np.int32)
-        self._id_in: Ints = np.zeros(1, np.int32)
+        self._id_in: Ints = np.zeros(1, np.intp)
         self._free_ids = _FreeList()
         self._free_slots = _FreeList()
 
@@ -63,7 +64,8 @@ class Pool:
         return ids
 
     def hold(self, ids: Ints) -> None:
-        self.holders[ids] += 1
+        if len(ids):
+            self.holders[ids] += 1
 
     def drop(self, ids: Ints) -> None:
         if not len(ids):
@@ -78,9 +80,10 @@ class Pool:
             self.num_used -= len(freed)
 
     def lease(self, ids: Ints) -> None:
-        self.num_active += self.count_idle(ids)
-        self.leases[ids] += 1
-        self.hold(ids)
+        if len(ids):
+            self.num_active += self.count_idle(ids)
+            self.leases[ids] += 1
+            self.hold(ids)
 
     def unlease(self, ids: Ints) -> None:
         if len(ids):

@@ -63,6 +63,8 @@ class Guides:
 
     def follow(self, plan: Plan, result: StepResult) -> dict[int, str]:
         """Take in a step's tokens, if they are new. Returns why any grammar gave up."""
+        if not self._guides:
+            return {}
         # The position of each sequence's first new token.
         firsts = (plan.starts + (plan.counts if plan.width == 1 else 1))[plan.sampled]
         for index, _, guide in self._among(plan):

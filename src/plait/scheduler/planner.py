@@ -34,7 +34,7 @@ class Planner:
 
     def build(self, decodes: Decodes, prefills: list[Prefill], admissions: list[Admission]) -> Plan:
         cache, table, num_decodes = self._cache, self._rows, len(decodes.rows)
-        rows = np.concatenate([decodes.rows, np.array([p.running.row for p in prefills], np.int32)])
+        rows = np.concatenate([decodes.rows, np.array([p.running.row for p in prefills], np.intp)])
         starts, counts = table.computed[rows], np.full(len(rows), decodes.width, np.int32)
         targets, next_tokens = table.states[rows], np.full(len(rows), -1, np.int32)
         sources, tokens, written, scorings, pruned = targets.copy(), [NO_IDS], [], [], []
@@ -74,7 +74,7 @@ class Planner:
             sources=cache.state_slots(sources),
             targets=cache.state_slots(targets),
             snapshots=snapshots,
-            sampled=np.flatnonzero(next_tokens < 0).astype(np.int32),
+            sampled=(next_tokens < 0).nonzero()[0],
             next_tokens=next_tokens,
             dropped=table.dropped[rows],
             width=decodes.width,

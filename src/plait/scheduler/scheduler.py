@@ -166,7 +166,7 @@ class Scheduler:
             last = table.accept(rows, result.tokens.reshape(-1, plan.width)[live], kept)
             self.pacer.learn(rows, kept - 1, plan.width - 1)
         self.generated_tokens += len(owners)
-        stopped = (table.stop_ids[rows] == last[:, None]).any(axis=1)
+        stopped = (table.stop_ids[rows, : table.most_stop_ids] == last[:, None]).any(axis=1)
         finished: dict[int, FinishReason] = {}
         for index in np.flatnonzero(stopped | (table.known[rows] == table.max_length[rows])):
             request_id, row = int(request_ids[index]), rows[index]
@@ -215,7 +215,7 @@ class Scheduler:
         while not self._drafts_in_flight:
             rows = np.flatnonzero(table.decoding & (table.computed < table.max_length - 1))
             if self._add_pages(rows[table.computed[rows] == table.room[rows]]):
-                return rows.astype(np.int32)
+                return rows
             # That may free memory, and a preempted request must know all its tokens.
             if self._plans_in_flight or self.cache.transfers_in_flight:
                 return None

@@ -40,12 +40,13 @@ class Rows:
         self.decoding = np.zeros(num_rows, np.bool_)
         self.computed = np.zeros(num_rows, np.int32)
         """Tokens covered by the steps planned so far, finished or not."""
-        self.known = np.zeros(num_rows, np.int32)
+        self.known = np.zeros(num_rows, np.intp)
         self.max_length = np.zeros(num_rows, np.int32)
         self.room = np.zeros(num_rows, np.int32)
         self.dropped = np.zeros(num_rows, np.int32)
-        self.states = np.zeros(num_rows, np.int32)
+        self.states = np.zeros(num_rows, np.intp)
         self.stop_ids = np.zeros((num_rows, MAX_STOP_IDS), np.int32)
+        self.most_stop_ids = 0
         self.tokens = np.zeros((num_rows, 1024), np.int32)
         self._free = list(reversed(range(num_rows)))
 
@@ -61,6 +62,7 @@ class Rows:
         self.states[row] = lease.state[0] if len(lease.state) else 0
         self.stop_ids[row] = -1
         self.stop_ids[row, : len(request.sampling.stop_ids)] = request.sampling.stop_ids
+        self.most_stop_ids = max(self.most_stop_ids, len(request.sampling.stop_ids))
         self.set_room(row, lease.room)
         self.tokens[row, : len(sequence.tokens)] = sequence.tokens
         return row

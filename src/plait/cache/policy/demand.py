@@ -109,10 +109,10 @@ class Demand:
         self._wait(visit, point, role, variant)
         return self._hold(visit, point)
 
-    def mark_end(self, visit: Visit, tokens: Ints, salt: str, role: Role) -> Point:
+    def mark_end(self, visit: Visit, tokens: Ints, role: Role) -> Point:
         """The point after `tokens`, which may run past the prompt."""
         if len(tokens) >= len(visit.hashes):
-            recorded, visit.hashes = len(visit.hashes), self._history.hashes(tokens, salt)
+            recorded, visit.hashes = len(visit.hashes), self._history.extended(visit.hashes, tokens)
             self._history.record(visit.hashes, recorded)
         return self.mark(visit, len(tokens), role)
 

@@ -3,6 +3,7 @@
 import hashlib
 from collections import OrderedDict
 from collections.abc import Callable
+from itertools import filterfalse, repeat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,21 +31,27 @@ class History:
 
     def hashes(self, tokens: Ints, salt: str) -> Hashes:
         """Entry i stands for the first i tokens. A collision can only misjudge a snapshot."""
+        digest = hashlib.blake2b(salt.encode(), digest_size=8).digest()
+        return self.extended(np.array([int.from_bytes(digest, signed=True)]), tokens)
+
+    def extended(self, known: Hashes, tokens: Ints) -> Hashes:
+        """The hashes of `tokens`, given those of a prefix."""
         if len(tokens) > len(self._weights):
             rng = np.random.default_rng(0)
             self._weights = rng.integers(2**63, size=2 * len(tokens), dtype=np.int64) | 1
-        terms = np.empty(len(tokens) + 1, np.int64)
-        digest = hashlib.blake2b(salt.encode(), digest_size=8).digest()
-        terms[0] = int.from_bytes(digest, signed=True)
-        np.multiply(tokens + 1, self._weights[: len(tokens)], out=terms[1:])
-        return terms.cumsum(out=terms)
+        terms, done = np.empty(len(tokens) + 1, np.int64), len(known) - 1
+        terms[: done + 1], new = known, terms[done + 1 :]
+        np.add(tokens[done:], 1, out=new)
+        new *= self._weights[done : len(tokens)]
+        terms[done:].cumsum(out=terms[done:])
+        return terms
 
     def recall(self, hashes: Hashes) -> tuple[int, list[Point]]:
         """How many of these tokens were seen before, and the points among them, in order."""
         seen, points = 0, []
         for block, key in enumerate(hashes[::GRID_TOKENS].tolist()):
-            offsets = self._recent.get(key, self._older.get(key))
-            if offsets is None:
+            offsets = self._recent.get(key)
+            if offsets is None and (offsets := self._older.get(key)) is None:
                 break
             seen = start = block * GRID_TOKENS
             while offsets:
@@ -60,7 +67,8 @@ class History:
             self._recent, self._older = {}, self._recent
         recent, older = self._recent, self._older
         keys = hashes[start - start % GRID_TOKENS :: GRID_TOKENS].tolist()
-        recent.update({key: older.get(key, 0) for key in keys if key not in recent})
+        new = list(filterfalse(recent.__contains__, keys))
+        recent.update(zip(new, map(older.get, new, repeat(0)), strict=True))
 
     def point_at(self, hashes: Hashes, position: int) -> Point | None:
         return self._points.get(int(hashes[position]))

@@ -79,9 +79,10 @@ class ValueRanking:
         rows = self._rows[drawn]
         values = self._rates.values(rows)
         claims = self._rates.claims[rows]
+        fewest = claims.min()
         # A known use beats any expected one, and the latest to be queued is the last to be needed.
-        order = -self._rates.claimed_at[rows] if claims.min() else values
-        worst = np.where(claims == claims.min(), order, np.inf).argmin()
+        order = -self._rates.claimed_at[rows] if fewest else values
+        worst = np.where(claims == fewest, order, np.inf).argmin()
         self._lowest = self._rates.now, values[worst]
         return self._points[drawn[worst]]
 
@@ -90,7 +91,7 @@ class ValueRanking:
             return True
         if self._lowest[0] != self._rates.now:
             self.victim()
-        return bool(self._rates.values(np.array([point.row]))[0] > self._lowest[1])
+        return bool(self._rates.values(point.row) > self._lowest[1])
 
     def best_first(self) -> Iterator[Point]:
         values = self._rates.values(self._rows[: len(self._points)])

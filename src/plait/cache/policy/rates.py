@@ -34,7 +34,7 @@ _PRIOR = np.repeat([_PRIOR_WEIGHTS.get(role, 1.0) for role in Role], VARIANTS)
 
 
 def _bucket(ages: NDArray[np.int64]) -> NDArray[np.int64]:
-    return _AGE_BUCKET[np.minimum(ages, len(_AGE_BUCKET) - 1)]
+    return _AGE_BUCKET.take(ages, mode="clip")
 
 
 class ReuseRates:
@@ -101,11 +101,13 @@ class ReuseRates:
         if self.now - self._learnt_at >= min(128, 1 + self.now // 16):
             self._learn()
 
-    def values(self, rows: NDArray[np.int64]) -> Values:
+    def values(self, rows: NDArray[np.int64] | int) -> Values:
         """Expected tokens saved, per byte and per request of waiting."""
         kinds, ages = self._kinds[rows], (self.now - self._since[rows]) * ~self.in_use[rows]
         prior = _PRIOR[kinds] * self._prior_share / (ages + _PRIOR_AGE)
-        return (self._rates[kinds, _bucket(ages)] + prior) * self._tokens_per_byte[rows]
+        return (
+            self._rates.take(kinds * _NUM_AGES + _bucket(ages)) + prior
+        ) * self._tokens_per_byte[rows]
 
     def _learn(self) -> None:
         faded = 0.5 ** ((self.now - self._learnt_at) / _HALF_LIFE)
