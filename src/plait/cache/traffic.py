@@ -66,8 +66,7 @@ class Traffic:
         for tier in self._lower:
             if tier.budget_bytes and not (tier.name == "disk" and point.role in _NOT_FOR_DISK):
                 self._queues[tier][point] = None
-        if any(self._queues.values()):
-            self._start_writes()
+        self._start_writes()
 
     def fill(self, tier: LowerTier, best_first: Iterable[Point]) -> None:
         """Offer a tier that has grown what it had no room for."""

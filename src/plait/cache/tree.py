@@ -48,10 +48,10 @@ class Node:
     """The state after `end` tokens: one id, or no id for a model without state."""
     point: Point | None = None
     """What the policy knows of the snapshot."""
-    end: int = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.end = self.start + len(self.tokens)
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
 
     def path(self) -> list[Node]:
         nodes = [self]

@@ -3,7 +3,6 @@
 import hashlib
 from collections import OrderedDict
 from collections.abc import Callable
-from itertools import filterfalse, repeat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,8 +49,8 @@ class History:
         """How many of these tokens were seen before, and the points among them, in order."""
         seen, points = 0, []
         for block, key in enumerate(hashes[::GRID_TOKENS].tolist()):
-            offsets = self._recent.get(key)
-            if offsets is None and (offsets := self._older.get(key)) is None:
+            offsets = self._recent.get(key, self._older.get(key))
+            if offsets is None:
                 break
             seen = start = block * GRID_TOKENS
             while offsets:
@@ -67,8 +66,9 @@ class History:
             self._recent, self._older = {}, self._recent
         recent, older = self._recent, self._older
         keys = hashes[start - start % GRID_TOKENS :: GRID_TOKENS].tolist()
-        new = list(filterfalse(recent.__contains__, keys))
-        recent.update(zip(new, map(older.get, new, repeat(0)), strict=True))
+        for key in keys:
+            if key not in recent:
+                recent[key] = older.get(key, 0)
 
     def point_at(self, hashes: Hashes, position: int) -> Point | None:
         return self._points.get(int(hashes[position]))

@@ -91,7 +91,7 @@ class ValueRanking:
             return True
         if self._lowest[0] != self._rates.now:
             self.victim()
-        return bool(self._rates.values(point.row) > self._lowest[1])
+        return bool(self._rates.values(np.array([point.row]))[0] > self._lowest[1])
 
     def best_first(self) -> Iterator[Point]:
         values = self._rates.values(self._rows[: len(self._points)])

@@ -101,7 +101,7 @@ class ReuseRates:
         if self.now - self._learnt_at >= min(128, 1 + self.now // 16):
             self._learn()
 
-    def values(self, rows: NDArray[np.int64] | int) -> Values:
+    def values(self, rows: NDArray[np.int64]) -> Values:
         """Expected tokens saved, per byte and per request of waiting."""
         kinds, ages = self._kinds[rows], (self.now - self._since[rows]) * ~self.in_use[rows]
         prior = _PRIOR[kinds] * self._prior_share / (ages + _PRIOR_AGE)
