@@ -65,9 +65,7 @@ class WatchedLLM(LLM):
         """At the full width, however badly it pays. `drafter` replaces the n-gram search."""
         pacer = self.engine.scheduler.pacer
         drafter = drafter or pacer.speculation.drafter
-        pacer.speculation = replace(
-            pacer.speculation, drafter=drafter, draft_cost=-0.01, row_cost=0
-        )
+        pacer.speculation = replace(pacer.speculation, drafter=drafter).unpaced()
 
     @property
     def computed_tokens(self):

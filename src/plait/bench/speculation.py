@@ -1,7 +1,6 @@
 """Decoding with drafts against decoding without, each on an engine of its own."""
 
 import time
-from dataclasses import replace
 
 import msgspec
 
@@ -63,8 +62,7 @@ def _force(built: Built, length: int) -> None:
     if pacer.speculation.drafter or length > pacer.speculation.max_drafts + 1:
         raise ConfigError("--force-length needs --speculate mtp, and at most --draft-tokens + 1.")
     built.executor.sampler.forced_kept = length
-    # Drafts that seem to cost less than nothing are always made in full.
-    pacer.speculation = replace(pacer.speculation, draft_cost=-0.01, row_cost=0)
+    pacer.speculation = pacer.speculation.unpaced()
 
 
 def _decode(workload: Workload, batch_size: int, context: int, steps: int) -> tuple[float, float]:

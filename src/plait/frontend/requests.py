@@ -82,7 +82,7 @@ class RequestMaker:
             return self._generation(prompt, params, salt, Expected())
         rendered = self.template.render(prompt)
         self.tokenizer.refuse_far_beyond(rendered.text, self.info.capacity.max_seq_len)
-        token_ids, hints = self.tokenizer.encode_chat(rendered.text, rendered.resume_offsets)
+        token_ids, hints = self.tokenizer.encode_chat(rendered.text, rendered.resume_offsets())
         if rendered.forbids_calls and (call_id := self.tokenizer.token_id(CALL)) is not None:
             params = replace(params, logit_bias={**(params.logit_bias or {}), call_id: -100})
         tokenized = {"prompt": rendered.text, "prompt_token_ids": token_ids, "hints": hints}

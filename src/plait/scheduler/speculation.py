@@ -1,7 +1,7 @@
 """How many tokens to draft for a step, and drafts from a sequence's own text."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -36,6 +36,10 @@ class Speculation:
     def widths(self) -> list[int]:
         """Tokens that a row may take in one step. Each width needs CUDA graphs of its own."""
         return sorted({2, self.max_drafts + 1})
+
+    def unpaced(self) -> "Speculation":
+        """For benchmarks and tests: drafts that cost less than nothing are always made in full."""
+        return replace(self, draft_cost=-0.01, row_cost=0)
 
 
 class Pacer:

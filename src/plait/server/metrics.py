@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from plait.cache.ops import TierName
 
 # From 1 ms to 1,000 s.
 _BUCKETS = [
     round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6.5)
 ]
-_TIERS = ("device", "host", "disk")
 
 
 class Metrics:
@@ -64,7 +65,7 @@ class _EngineFigures:
             "plait_missed_tokens", "Prompt tokens computed", labels=["reason"]
         )
         for name, count in prompt.items():
-            (hits if name in _TIERS else misses).add_metric([name], count)
+            (hits if name in get_args(TierName) else misses).add_metric([name], count)
         yield from (hits, misses)
         yield from _memory(stats["tiers"])
 

@@ -69,9 +69,10 @@ class ReplyParser:
         closed = end >= 0
         if not closed:
             # A call counts only if the reply ends with it: until then it may be a draft.
-            end = self._closing_calls() if self._ending else self._call_start()
-            if not self._ending:
-                end = min(end, first_partial(self._held, THINK_END))
+            if self._ending:
+                end = self._closing_calls()
+            else:
+                end = min(self._call_start(), first_partial(self._held, THINK_END))
         thought = len(self._held[:end].rstrip("\n"))
         self._give("reasoning", thought)
         if not (closed or self._ending):

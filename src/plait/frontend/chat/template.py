@@ -1,6 +1,6 @@
 """Learns a chat template's habits by trying it, so that no model needs a setting."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -27,7 +27,8 @@ class Chat:
 @dataclass(frozen=True)
 class Rendered:
     text: str
-    resume_offsets: list[int]
+    resume_offsets: Callable[[], list[int]]
+    """Renders the chat twice more, so it waits until the prompt is known to be wanted."""
     expected: Expected
     forbids_calls: bool
     """The prompt shows tools that must not be called."""
@@ -63,7 +64,9 @@ class ChatTemplate:
                 expected, reasoning="begun" if ending.endswith(THINK) else "possible"
             )
         forbids_calls = bool(chat.tools and self.call_format and use is None)
-        return Rendered(text, resume_offsets(render, messages, text), expected, forbids_calls)
+        return Rendered(
+            text, partial(resume_offsets, render, messages, text), expected, forbids_calls
+        )
 
 
 def _call_format(tokenizer: Tokenizer) -> CallFormat | None:
