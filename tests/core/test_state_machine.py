@@ -1,14 +1,14 @@
 """Hypothesis drives the real cache and scheduler; the executor checks every slot that is read."""
 
 import itertools
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import numpy as np
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from plait.cache import Policy
+from plait.cache import Policy, Split
 from plait.errors import ConfigError, RequestError
 from plait.scheduler.limits import Pruning
 from plait.scheduler.request import Request, Sampling
@@ -25,6 +25,8 @@ class Serving(RuleBasedStateMachine):
         batch_tokens=st.sampled_from([1, 3, 8, 21, 200]),
         drafts=st.sampled_from([0, 0, 1, 3]),
         pruning=st.sampled_from([None, None, Pruning(6, 1), Pruning(20, 3)]),
+        domains=st.sampled_from([1, 1, 2, 3]),
+        split=st.sampled_from([None, None, None, Split(0.3, 1, elastic=False)]),
         depth=st.integers(1, 3),
         host_bytes=st.sampled_from([0, 3000, 50_000]),
         disk_bytes=st.sampled_from([None, 60_000, 10**7]),
@@ -33,6 +35,8 @@ class Serving(RuleBasedStateMachine):
     def start(self, **settings):
         if settings["pruning"]:
             settings["batch_tokens"] = max(settings["batch_tokens"], settings["pruning"].window)
+        # With more than one, each domain gets half, so that long requests spill.
+        settings["chunks"] = settings["chunks"] * max(2, settings["domains"]) // 2
         self.settings, self.engine = settings, HashedEngine(**settings)
         self.engine.executor.late = True
         self.ids, self.prompts = itertools.count(), {}
@@ -52,13 +56,14 @@ class Serving(RuleBasedStateMachine):
         earlier = [prompt + self.engine.replies[key] for key, prompt in self.prompts.items()]
         prefix = data.draw(st.sampled_from([*earlier[::-1], []]))[:cut]
         prompt = prefix + np.random.default_rng(new).integers(VOCAB, size=new[0]).tolist() or [0]
+        group = len(self.prompts) if copies == 2 else None
         for request_id in itertools.islice(self.ids, copies):
             sampling = Sampling(stop_ids=tuple(stop_ids))
             request = Request(
                 request_id, np.array(prompt, np.int32), max_tokens, sampling, salt, tuple(hints)
             )
             try:
-                self.engine.add(request)
+                self.engine.add(replace(request, group=group))
                 self.prompts[request_id] = prompt
             except RequestError:
                 cache, computed = self.engine.cache, len(prompt) + max_tokens - 1

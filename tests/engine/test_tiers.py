@@ -54,7 +54,7 @@ def test_a_tier_hit_and_then_a_device_hit(start, tiny, tier, lower):
 def test_only_what_the_device_lacks_is_loaded(start, tiny):
     llm = start(tiny("qwen3_5"), host_cache="64MiB")
     llm.generate({"prompt_token_ids": tokens(300), "hints": [200]}, greedy())
-    device = llm.cache.tiers.device
+    (device,) = llm.cache.tiers.device.tiers
     for point in [point for point in device.nodes if point.position > 200]:
         device.remove(point)
     results = llm.generate([tokens(300)] * 3, greedy())

@@ -106,7 +106,7 @@ def test_decode_attention_with_many_splits_and_unequal_lengths():
     case = Case(torch.float16, [1300, 1, 70], [], splits=40)
     arguments, gate = case.attention(2, 1, 16, 16, True)
     query = gpu.rotate_and_store(*arguments)
-    assert case.layout.split_offsets.diff().tolist() == [21, 1, 2]
+    assert [case.layout.count_splits(decode) for decode in range(3)] == [21, 1, 2]
     compare("paged_attention", (query, arguments[5], 0.25, gate, case.layout), torch.float16)
 
 

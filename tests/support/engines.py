@@ -85,7 +85,8 @@ class WatchedLLM(LLM):
     def _poison(self):
         for kind, slots in self.executor.arena.slots.items():
             pool = self.cache.memory.pools[kind]
-            free = np.setdiff1d(np.arange(1, pool.capacity + 1), pool.slot_of)
+            every = [region.first + np.arange(region.capacity) for region in pool.regions]
+            free = np.setdiff1d(np.concatenate(every), pool.slot_of)
             fresh = torch.from_numpy(np.setdiff1d(free, self._poisoned[kind]).astype(np.int64))
             slots.view(torch.int32).index_fill_(0, fresh.to(slots.device), -1)
             self._poisoned[kind] = free

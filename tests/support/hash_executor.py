@@ -8,6 +8,7 @@ from plait.cache import (
     CacheSpec,
     Copy,
     Discard,
+    Domains,
     Kind,
     Partition,
     Transfer,
@@ -19,7 +20,7 @@ from plait.scheduler.plan import StepResult
 from plait.scheduler.scheduler import Scheduler
 from plait.scheduler.speculation import Speculation
 
-VOCAB, PAGE, CHUNK_BYTES = 5, 4, 256
+VOCAB, PAGE, CHUNK_BYTES, SPAN = 5, 4, 256, 10**6
 KV = CacheArray("kv", Kind.PAGE, (8,), "float32")  # 128 bytes a page
 STATE = CacheArray("state", Kind.STATE, (160,), "float32")  # 640 bytes, straddling chunks
 
@@ -58,13 +59,17 @@ class HashExecutor:
     def __init__(self, spec):
         self.spec, self.salts = spec, {}
         self.slots = {kind: {} for kind in Kind}
-        self.capacity = dict.fromkeys(Kind, 0)
+        self.capacity = {}
         self.table, self.rows, self.stopped = {}, {}, set()
         self.prefilled, self.pruning, self.exact = 0, None, {}
         self.stores = {"host": {}, "disk": {}}
         self.records, self.queued, self.reports = {}, [], []
         self.late = False
         """Transfers wait for `run_transfers`, unless the engine has nothing else to do."""
+
+    def is_mapped(self, kind, slot):
+        domain, place = divmod(slot - 1, SPAN)
+        return place < self.capacity.get((kind, domain), 0)
 
     def poll(self, wait_seconds):
         if wait_seconds or not self.late:
@@ -92,7 +97,7 @@ class HashExecutor:
                     return frozenset([old])
                 if on_disk and fail:
                     return frozenset([*places[1, index:].tolist(), op.record.key])
-                assert op.target != "device" or 1 <= new <= self.capacity[kind]
+                assert op.target != "device" or self.is_mapped(kind, new)
                 target[new] = dict(source[old])
         if op.record:
             self.records[op.record.key] = op.record
@@ -152,7 +157,7 @@ class HashExecutor:
                     self.stopped.add(row)
         assert len({write[:3] for write in writes}) == len(writes), "two writers"
         for kind, slot, offset, value in writes:
-            assert 1 <= slot <= self.capacity[kind]
+            assert self.is_mapped(kind, slot)
             self.slots[kind].setdefault(slot, {})[offset] = value
         counts = np.array(kept, np.int32) if plan.width > 1 else None
         return lambda: StepResult(np.array(sampled, np.int32), kept=counts)
@@ -179,6 +184,7 @@ class HashExecutor:
         if not self.spec.state_bytes:
             return []
         start, source = plan.starts[index], plan.sources[index]
+        assert plan.domains is None or plan.domains[index] == (plan.targets[index] - 1) // SPAN
         assert self.slots[Kind.STATE][source][0] == hashes[start] if start else source == 0
         own = [(at, slot) for which, at, slot in plan.snapshots.T.tolist() if which == index]
         assert all(start < at < len(hashes) for at, _ in own)
@@ -191,7 +197,7 @@ class HashExecutor:
     def _apply(self, op):
         if isinstance(op, Copy):
             slots = self.slots[op.kind]
-            assert max(*op.sources, *op.targets) <= self.capacity[op.kind]
+            assert all(self.is_mapped(op.kind, slot) for slot in (*op.sources, *op.targets))
             for source, target in zip(op.sources.tolist(), op.targets.tolist(), strict=True):
                 slots[target] = dict(slots.get(source, {}))
                 for moving in self.queued if op.is_move else ():
@@ -202,8 +208,11 @@ class HashExecutor:
         assert sum(op.pool_chunks) <= op.total_chunks
         for kind in Kind:
             most = op.pool_chunks[kind] * CHUNK_BYTES // (self.spec.slot_bytes(kind) or 1)
-            self.slots[kind] = {slot: v for slot, v in self.slots[kind].items() if slot <= most}
-            self.capacity[kind] = most
+            assert op.pool_slots[kind] <= most
+            self.capacity[kind, op.domain] = op.pool_slots[kind]
+            self.slots[kind] = {
+                k: v for k, v in self.slots[kind].items() if self.is_mapped(kind, k)
+            }
 
 
 class HashedEngine(Engine):
@@ -218,9 +227,11 @@ class HashedEngine(Engine):
         depth=2,
         drafts=0,
         pruning=None,
+        domains=1,
         **cache_options,
     ):
         spec = CacheSpec(arrays, PAGE)
+        cache_options["domains"] = Domains(domains, (SPAN, SPAN))
         cache = CacheManager(spec, chunks * CHUNK_BYTES, CHUNK_BYTES, **cache_options)
         speculation = Speculation(drafts, _mostly_right, 0.02, 0) if drafts else None
         scheduler = Scheduler(cache, Limits(rows, batch_tokens, 4096, pruning), speculation)

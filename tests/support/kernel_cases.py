@@ -15,7 +15,7 @@ from plait.kernels.interface import (
     Routing,
     ScanGates,
 )
-from plait.kernels.layout import Layout, plan_layout
+from plait.kernels.layout import Layout, Splitting, plan_layout
 from plait.runtime.transfer import upload
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -25,7 +25,14 @@ FP8 = torch.float8_e4m3fn
 class Case:
     """`decodes` are context lengths; `prefills` are (start, count, snapshot positions)."""
 
-    def __init__(self, dtype, decodes, prefills, page_size=64, splits=6, seed=0, kv_dtype=None):
+    def __init__(
+        self, dtype, decodes, prefills, page_size=64, splits=6, seed=0, kv_dtype=None, forked=None
+    ):
+        """`forked` is lanes, and the domain of each decode."""
+        lanes, splitting = None, Splitting(splits)
+        if forked:
+            lanes, domains = forked
+            splitting = Splitting(lanes.wanted_splits, np.array(domains), lanes.count)
         self.dtype, self.kv_dtype, self.page_size = dtype, kv_dtype or dtype, page_size
         self.generator = torch.Generator(DEVICE).manual_seed(seed)
         rng = np.random.default_rng(seed)
@@ -48,10 +55,10 @@ class Case:
         snapshots = [(*pair, slot) for slot, pair in enumerate(wanted, 2 * size + 1)]
         self.num_states = 2 * size + len(wanted) + 2
         snapshots = np.array(snapshots, np.int32).reshape(-1, 3).T
-        arrays = plan_layout(self.rows, self.starts, counts, snapshots, len(decodes), splits)
+        arrays = plan_layout(self.rows, self.starts, counts, snapshots, len(decodes), splitting)
         arrays |= {"sources": self.sources, "targets": targets, "page_table": self.table}
         self.layout = Layout(
-            num_decodes=len(decodes), longest=self.longest, **upload(arrays, DEVICE)
+            num_decodes=len(decodes), longest=self.longest, lanes=lanes, **upload(arrays, DEVICE)
         )
 
     def random(self, *shape, dtype=None):

@@ -1,9 +1,11 @@
 """KV pages and recurrent state under one byte budget a tier. Needs only numpy."""
 
+from plait.cache.domains import Domains
 from plait.cache.lease import Lease, Reuse
 from plait.cache.manager import CacheManager
 from plait.cache.ops import Copy, Discard, Op, Partition, Record, Resize, Transfer, Transferred
 from plait.cache.policy.demand import Policy
+from plait.cache.room import Split
 from plait.cache.spec import CacheArray, CacheSpec, Kind
 
 __all__ = [
@@ -12,6 +14,7 @@ __all__ = [
     "CacheSpec",
     "Copy",
     "Discard",
+    "Domains",
     "Kind",
     "Lease",
     "Op",
@@ -20,6 +23,7 @@ __all__ = [
     "Record",
     "Resize",
     "Reuse",
+    "Split",
     "Transfer",
     "Transferred",
 ]

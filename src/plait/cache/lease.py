@@ -1,6 +1,7 @@
 """What one request holds, and the account of its prompt."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, field, fields
 
 from plait.cache.ops import TierName
@@ -69,6 +70,10 @@ class Lease:
     """What is computed past this is approximate, and is never shared."""
     dropped: int = 0
     """Tokens that `prune` removed. `room` still counts them."""
+    group: Hashable = None
+    """Leases of one group go to the same domain. Set it before `acquire`."""
+    domain: int = 0
+    """Where its state is, and its pages unless it is too long for one domain."""
 
     @property
     def loading(self) -> bool:

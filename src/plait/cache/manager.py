@@ -7,17 +7,18 @@ from functools import partial
 
 import numpy as np
 
+from plait.cache.device import Home
+from plait.cache.domains import Domains
 from plait.cache.lease import Lease, Reuse
-from plait.cache.ops import Copy, Op, Record, TierName, Transferred
+from plait.cache.memory import Memory
+from plait.cache.ops import Op, Record, TierName, Transferred
 from plait.cache.policy.demand import MIN_GAIN_TOKENS, Demand, Policy
 from plait.cache.policy.point import ESSENTIAL, SPECULATIVE, Role
 from plait.cache.pool import NO_IDS
-from plait.cache.spec import CacheSpec, Ints, Kind
+from plait.cache.resume import Resumer, Want
+from plait.cache.room import Room, Split
+from plait.cache.spec import CacheSpec, Ints
 from plait.cache.tiers import Tiers
-from plait.cache.tree import Match
-
-# A request whose loads keep failing, or keep being evicted before it can start, computes instead.
-_MAX_LOADS = 4
 
 
 class CacheManager:
@@ -38,14 +39,20 @@ class CacheManager:
         policy: Policy | None = None,
         host_bytes: int = 0,
         disk_bytes: int | None = None,
+        domains: Domains | None = None,
+        split: Split | None = None,
+        ranks: Sequence[CacheSpec] = (),
     ) -> None:
-        policy = policy or Policy()
+        """With `ranks`, each holds a part of `spec`, and has the whole budget for it."""
+        policy, ops = policy or Policy(), list[Op]()
         self.spec, self.reuse = spec, reuse
         self.totals = Reuse()
         self._demand = Demand(spec, policy)
-        budgets = budget_bytes, host_bytes, disk_bytes
-        self.tiers = Tiers(spec, budgets, chunk_bytes, self._demand, policy)
-        self.memory, self._device = self.tiers.memory, self.tiers.device
+        room = Room(ranks or [spec], chunk_bytes, split or Split())
+        self.memory = Memory(spec, budget_bytes, room, domains or Domains(), ops)
+        self.tiers = Tiers(spec, self.memory, (host_bytes, disk_bytes), ops, self._demand, policy)
+        self._device = self.tiers.device
+        self._resumer = Resumer(spec, self.tiers, self._demand, policy)
         self._pages, self._states = self.memory.pools
         self._holding: set[Lease] = set()
         self._states_each = int(spec.state_bytes > 0)
@@ -56,24 +63,22 @@ class CacheManager:
 
     def bytes_for(self, num_tokens: int) -> int:
         """The smallest budget in which one sequence can compute `num_tokens`."""
-        return self.memory.bytes_for(self._pages_for(num_tokens), self._states_each)
+        pages = self._pages_for(num_tokens)
+        return self.memory.least_budget(lambda size: pages <= self._device.max_pages(size))
 
     def max_tokens(self, limit: int) -> int:
         """The most tokens, up to `limit`, that one sequence can compute with the whole budget."""
-        spare_bytes = self.memory.total_chunks * self.memory.chunk_bytes - self.bytes_for(0)
-        if spare_bytes < 0:
-            return 0
-        if not self._pages.slot_bytes:
-            return limit
-        return min(limit, spare_bytes // self._pages.slot_bytes * self.spec.page_size)
+        return min(limit, max(0, self._device.max_pages()) * self.spec.page_size)
 
     def max_sequences(self, num_tokens: int) -> int:
         """How many unrelated sequences of `num_tokens` the budget holds at once."""
-        pages, budget_bytes = self._pages_for(num_tokens), self.memory.budget_bytes
-        return bisect_right(
+        pages, domains = self._pages_for(num_tokens), self.memory.domains.count
+        if self._device.outgrows_domain(pages):
+            return self._device.max_pages() // pages
+        return domains * bisect_right(
             range(1, 2**31),
-            budget_bytes,
-            key=lambda count: self.memory.bytes_for(count * pages, count * self._states_each),
+            False,
+            key=lambda count: count * pages > self.memory.pages_beside(count * self._states_each),
         )
 
     def match(self, tokens: Ints, salt: str = "") -> int:
@@ -109,25 +114,44 @@ class CacheManager:
         """
         if lease.loading:
             return False
-        usable = tokens[: -lease.fresh_tokens] if lease.visit else NO_IDS
-        match = self._device.tree.match(usable, lease.salt)
+        num_pages, domains = self._pages_for(len(tokens) + lease.extra_tokens), self.memory.domains
         # With nothing else held, whatever fits the budget must start.
         alone = not self._holding and not self.transfers_in_flight
-        if alone and self.bytes_for(len(tokens) + lease.extra_tokens) > self.memory.budget_bytes:
+        if alone and num_pages > self._device.max_pages():
             return False
-        spare = (0, 0) if alone else spare
-        if len(lease.loads) < _MAX_LOADS and self._load(lease, tokens, match, spare, alone):
+        spare = (0, 0) if alone else (-(-spare[0] // domains.count), -(-spare[1] // domains.count))
+        match = self._resumer.start(Want(lease, tokens, num_pages, spare, alone))
+        if match is None:
             return False
-        return self._take(lease, tokens, match, spare, alone)
+        lease.room = 0
+        self.extend(lease, len(tokens) + lease.extra_tokens)
+        self._holding.add(lease)
+        self._resumer.placement.live[lease.domain] += 1
+        if match.node is not None and match.node.point is not None:
+            # A lower tier may have dropped its copy since.
+            self.tiers.traffic.offer(match.node.point)
+        if lease.reuse is None:
+            lease.reuse = self._account(lease, len(tokens))
+            self.totals += lease.reuse
+        lease.loads.clear()
+        if lease.visit:
+            lease.wanted = {at for at in lease.visit.points if match.length < at < len(tokens)}
+            # Without state a hit can end anywhere, and a snapshot there costs nothing.
+            free = not self._states_each and match.length in lease.visit.points
+            # An empty tier means that it took the hit's last page over, and is writing to it.
+            if free and self._device.tiers[lease.domain].nodes:
+                self._publish(lease, tokens[: match.length], NO_IDS, Role.INNER)
+        return True
 
     def extend(self, lease: Lease, num_tokens: int) -> bool:
         """Give `lease` room for `num_tokens` in all, or change nothing and return False."""
         stored = num_tokens - lease.dropped
         num_new = self._pages_for(stored) - len(lease.pages)
         if num_new > 0:
-            if not self.memory.fits_beside_active(num_new, 0):
+            home = self._home(lease, num_new)
+            if not self._device.fits(home, num_new, 0):
                 return False
-            lease.pages = np.concatenate([lease.pages, self._allocate(num_new, 0)[0]])
+            lease.pages = np.concatenate([lease.pages, self._device.allocate(home, num_new, 0)[0]])
         room = self.spec.pages_for(stored) * self.spec.page_size + lease.dropped
         lease.room = max(lease.room, room)
         return True
@@ -135,14 +159,20 @@ class CacheManager:
     def add_pages(self, leases: Sequence[Lease]) -> bool:
         """`extend` each lease by one page, in one allocation. All or nothing."""
         if self._pages.slot_bytes:
-            if not self.memory.fits_beside_active(len(leases), 0):
+            new = self._device.page_each([self._home(lease, 1) for lease in leases])
+            if new is None:
                 return False
-            new = self._allocate(len(leases), 0)[0]
             for index, lease in enumerate(leases):
                 lease.pages = np.concatenate((lease.pages, new[index : index + 1]))
         for lease in leases:
             lease.room += self.spec.page_size
         return True
+
+    def blocks(self, lease: Lease, growing: Sequence[Lease]) -> bool:
+        """After `add_pages(growing)` has failed: whether `lease` holds memory that they lack."""
+        spare = self._device.spare_after([self._home(one, 1) for one in growing])
+        held = {lease.domain, *self._pages.domains_of(lease.pages).tolist()}
+        return min(spare) >= 0 or any(spare[domain] < 0 for domain in held)
 
     def prune(self, lease: Lease, dropped: int) -> None:
         """The extra pages now hold all but `dropped` tokens: let go of the others.
@@ -170,14 +200,15 @@ class CacheManager:
             return
         points = [lease.visit.points[at] for at in sorted(lease.wanted) if start < at <= end]
         points.sort(key=lambda one: (one.role not in ESSENTIAL, one.role in SPECULATIVE))
+        home, each = Home(lease.domain), self._states_each
         for point in points:
             needed = 1 if point.role in ESSENTIAL else 1 + spare_states
-            if self.memory.fits_beside_active(0, needed * self._states_each) and (
+            if self._device.fits(home, 0, needed * each) and (
                 point.role not in SPECULATIVE
-                or self.memory.make_room(0, self._states_each)
-                or self._device.ranking.prefers(point)
+                or self.memory.make_room(0, each, lease.domain)
+                or self._device.tiers[lease.domain].ranking.prefers(point)
             ):
-                lease.snapshots[point.position] = self._allocate(0, self._states_each)[1]
+                lease.snapshots[point.position] = self._device.allocate(home, 0, each)[1]
             else:
                 lease.wanted.remove(point.position)
 
@@ -244,6 +275,13 @@ class CacheManager:
             sum(len(np.unique(np.concatenate(ids))) * pool.slot_bytes for pool, ids in held)
         )
 
+    def domain_usage(self) -> list[dict[str, int]]:
+        pools, usage = self.memory.pools, []
+        for domain, live in enumerate(self._resumer.placement.live):
+            kv, state = (pool.regions[domain].num_used * pool.slot_bytes for pool in pools)
+            usage.append({"running_requests": live, "kv_bytes": kv, "state_bytes": state})
+        return usage
+
     def check(self) -> None:
         """Assert every invariant. Slow: for tests."""
         self.tiers.check(self._held_by_leases())
@@ -262,60 +300,8 @@ class CacheManager:
     def _pages_for(self, num_tokens: int) -> int:
         return self.spec.pages_for(num_tokens) if self._pages.slot_bytes else 0
 
-    def _allocate(self, num_pages: int, num_states: int) -> tuple[Ints, Ints]:
-        self._device.evict_until(lambda: self.memory.make_room(num_pages, num_states))
-        pages = self._pages.allocate(num_pages) if num_pages else NO_IDS
-        return pages, self._states.allocate(num_states) if num_states else NO_IDS
-
-    def _take(
-        self, lease: Lease, tokens: Ints, match: Match, spare: tuple[int, int], alone: bool
-    ) -> bool:
-        node = match.node
-        found = self._device.tree.pages_of(node, match.length)
-        source = node.snapshot if node is not None and node.snapshot is not None else NO_IDS
-        num_whole = match.length // self.spec.page_size
-        shared, partial = found[:num_whole], found[num_whole:]
-        num_new = self._pages_for(len(tokens) + lease.extra_tokens) - len(shared)
-        fits = self.memory.fits_beside_active(
-            self._pages.count_idle(found) + num_new + spare[Kind.PAGE],
-            self._states.count_idle(source) + self._states_each + spare[Kind.STATE],
-        )
-        if not fits and not alone:
-            return False
-        if node is not None and node.point is not None:
-            for tier in self.tiers.all:
-                tier.touch(node.point)
-        self._pages.lease(found)
-        self._states.lease(source)
-        if fits or node is None:
-            new, lease.state = self._allocate(num_new, self._states_each)
-            if len(partial):
-                # Another sequence may be writing the rest of this page.
-                slots = self.page_slots(partial), self.page_slots(new[:1])
-                self.tiers.ops.append(Copy(Kind.PAGE, *slots))
-                self._pages.unlease(partial)
-            lease.pages = np.concatenate([shared, new])
-        else:
-            # No room for copies of the snapshot and the last page: become their only holder.
-            self._device.clear()
-            self._states.lease(source)
-            lease.pages, lease.state = found, source
-        lease.source, lease.hit_length, lease.room = source, match.length, 0
-        self.extend(lease, len(tokens) + lease.extra_tokens)
-        self._holding.add(lease)
-        if node is not None and node.point is not None:
-            # A lower tier may have dropped its copy since.
-            self.tiers.traffic.offer(node.point)
-        if lease.reuse is None:
-            lease.reuse = self._account(lease, len(tokens))
-            self.totals += lease.reuse
-        lease.loads.clear()
-        if lease.visit:
-            lease.wanted = {at for at in lease.visit.points if match.length < at < len(tokens)}
-            # Without state a hit can end anywhere, and a snapshot there costs nothing.
-            if fits and not self._states_each and match.length in lease.visit.points:
-                self._publish(lease, tokens[: match.length], NO_IDS, Role.INNER)
-        return True
+    def _home(self, lease: Lease, more_pages: int) -> Home:
+        return Home(lease.domain, self._device.outgrows_domain(len(lease.pages) + more_pages))
 
     def _account(self, lease: Lease, length: int) -> Reuse:
         hit, visit = lease.hit_length, lease.visit
@@ -329,41 +315,11 @@ class CacheManager:
                 reuse = replace(reuse, **{"device": before, tier: hit - before})
         return reuse
 
-    def _load(
-        self, lease: Lease, tokens: Ints, here: Match, spare: tuple[int, int], alone: bool
-    ) -> bool:
-        """Whether to wait for a better hit from a lower tier. Starts its load if there is room."""
-        salt, least = lease.salt, here.length + (MIN_GAIN_TOKENS if here.length else 1)
-        tier, there = self.tiers.best_below(tokens[: -lease.fresh_tokens], salt, least)
-        if tier is None or there.node is None or lease.visit is None:
-            return False
-        prefix = tokens[: there.length]
-        trip = self.tiers.traffic.load_of(prefix, salt)
-        if trip is None:
-            num_whole = min(here.known_length, there.length) // self.spec.page_size
-            shared = self._device.tree.pages_of(here.known_node, num_whole * self.spec.page_size)
-            # The request must fit too, or the load would only be evicted again.
-            num_new = self._pages_for(len(tokens) + lease.extra_tokens) - len(shared)
-            num_new += bool(self._pages.slot_bytes)
-            if not alone and not self.memory.fits_beside_active(
-                self._pages.count_idle(shared) + num_new + spare[Kind.PAGE],
-                2 * self._states_each + spare[Kind.STATE],
-            ):
-                return True
-            keys = tier.tree.pages_of(there.node, there.length)[len(shared) :]
-            self._pages.lease(shared)
-            new = self._allocate(len(keys), self._states_each)
-            self._demand.mark_end(lease.visit, prefix, Role.INNER)
-            state_key = NO_IDS if there.node.snapshot is None else there.node.snapshot
-            trip = self.tiers.traffic.load(tier, prefix, salt, shared, (keys, state_key), new)
-        lease.trip = trip
-        lease.loads.append((tier.name, here.length))
-        return True
-
     def _give_back(self, lease: Lease, tokens: Ints, role: Role) -> None:
         if lease.hit_length < len(tokens) <= lease.exact_length:
             self._publish(lease, tokens, lease.state, role)
         self._holding.remove(lease)
+        self._resumer.placement.live[lease.domain] -= 1
         self._pages.unlease(lease.pages)
         for state in (lease.state, lease.source, *lease.snapshots.values()):
             self._states.unlease(state)
@@ -374,5 +330,5 @@ class CacheManager:
         """`role` applies if the policy has no point here yet."""
         if lease.visit:
             point = self._demand.mark_end(lease.visit, tokens, role)
-            self._device.publish(point, tokens, lease.salt, lease.pages, state)
+            self._device.tiers[lease.domain].publish(point, tokens, lease.salt, lease.pages, state)
             self.tiers.traffic.offer(point)

@@ -1,7 +1,12 @@
-"""One byte budget, shared by the page pool and the state pool."""
+"""One byte budget, shared by the page pool and the state pool, in equal parts for the domains."""
 
+from bisect import bisect_left
+from collections.abc import Callable
+
+from plait.cache.domains import Domains
 from plait.cache.ops import Copy, Op, Partition
 from plait.cache.pool import Pool
+from plait.cache.room import Room
 from plait.cache.spec import CacheSpec, Kind
 
 # Rounding each pool up to whole chunks then strands well under 1% of the budget.
@@ -19,27 +24,25 @@ def choose_chunk_bytes(budget_bytes: int, granularity_bytes: int) -> int:
 
 
 class Memory:
-    """Divides a budget of equal chunks between two pools, and moves the divide on demand.
+    """Divides each domain's chunks between two pools, and moves the divide on demand.
 
-    Each pool is one dense run of slots. The pool that gives way copies its highest slots into
-    its holes, so whether something fits depends only on counts, never on fragmentation.
+    In a domain, each pool is one dense run of slots. The pool that gives way copies its highest
+    slots into its holes, so whether something fits depends only on counts, never on fragmentation.
     """
 
-    def __init__(self, spec: CacheSpec, budget_bytes: int, chunk_bytes: int, ops: list[Op]) -> None:
-        self.chunk_bytes = chunk_bytes
-        self.budget_bytes = budget_bytes
+    def __init__(
+        self, spec: CacheSpec, budget_bytes: int, room: Room, domains: Domains, ops: list[Op]
+    ) -> None:
+        self.chunk_bytes, self.domains = room.chunk_bytes, domains
         self.pools = self.pages, self.states = (
-            Pool(spec.slot_bytes(Kind.PAGE)),
-            Pool(spec.slot_bytes(Kind.STATE)),
+            Pool(spec.slot_bytes(Kind.PAGE), domains.count, domains.spans[Kind.PAGE]),
+            Pool(spec.slot_bytes(Kind.STATE), domains.count, domains.spans[Kind.STATE]),
         )
-        self._ops = ops
+        self._room, self._ops = room, ops
+        self._regions = list(zip(self.pages.regions, self.states.regions, strict=True))
         self.page_moves = 0
         """Goes up whenever a page changes slot, which outdates page tables."""
-        self._partition(self.total_chunks // 2 if self.states.slot_bytes else self.total_chunks)
-
-    @property
-    def total_chunks(self) -> int:
-        return self.budget_bytes // self.chunk_bytes
+        self.resize(budget_bytes)
 
     @property
     def active_bytes(self) -> int:
@@ -49,51 +52,78 @@ class Memory:
     def used_bytes(self) -> int:
         return sum(pool.num_used * pool.slot_bytes for pool in self.pools)
 
-    def bytes_for(self, num_pages: int, num_states: int) -> int:
-        """The smallest budget that holds this many slots."""
-        chunks = self._chunks(self.pages, num_pages) + self._chunks(self.states, num_states)
-        return chunks * self.chunk_bytes
+    def pages_beside(self, num_states: int, budget_bytes: int | None = None) -> int:
+        """What one domain holds when it has nothing else. Negative if the states do not fit."""
+        chunks = self._chunks if budget_bytes is None else self._chunks_in(budget_bytes)
+        return self._room.pages_beside(num_states, chunks)
 
-    def fits_beside_active(self, num_pages: int, num_states: int) -> bool:
-        """Whether this many more slots would fit once everything idle was evicted."""
-        pages, states = self.pages.num_active + num_pages, self.states.num_active + num_states
-        return self.bytes_for(pages, states) <= self.budget_bytes
+    def least_budget(self, suffices: Callable[[int], bool]) -> int:
+        step = self.chunk_bytes * self.domains.count
+        return step * bisect_left(range(2**60 // step), True, key=lambda n: suffices(n * step))
 
-    def make_room(self, num_pages: int, num_states: int) -> bool:
+    def holds_active(self, budget_bytes: int) -> bool:
+        return all(
+            pages.num_active <= self.pages_beside(states.num_active, budget_bytes)
+            for pages, states in self._regions
+        )
+
+    def holds_used(self, domain: int, budget_bytes: int) -> bool:
+        pages, states = self._regions[domain]
+        return pages.num_used <= self.pages_beside(states.num_used, budget_bytes)
+
+    def spare_pages(self, domain: int, num_states: int = 0) -> int:
+        """What would fit beside this many more states, once everything idle was evicted."""
+        pages, states = self._regions[domain]
+        most = self._room.pages_beside(states.num_active + num_states, self._chunks)
+        return most - pages.num_active
+
+    def make_room(self, num_pages: int, num_states: int, domain: int = 0) -> bool:
         """Have this many free slots in the pools, if that takes no eviction."""
-        pages, states = self.pages.num_used + num_pages, self.states.num_used + num_states
-        if pages <= self.pages.capacity and states <= self.states.capacity:
+        room, chunks, (pages, states) = self._room, self._chunks, self._regions[domain]
+        if num_pages <= len(pages.free) and num_states <= len(states.free):
             return True
-        spare = (self.budget_bytes - self.bytes_for(pages, states)) // self.chunk_bytes
-        if spare < 0:
+        needed = pages.num_used + num_pages, states.num_used + num_states
+        if room.is_fixed or needed[Kind.PAGE] > room.pages_beside(needed[Kind.STATE], chunks):
             return False
-        extra = min(spare // 2, int(self.total_chunks * _SLACK_SHARE))
-        page_chunks = self._chunks(self.pages, pages)
-        self._partition(page_chunks + (extra if pages > self.pages.capacity else spare - extra))
+        kind = Kind.PAGE if num_pages > len(pages.free) else Kind.STATE
+        spare = room.most(kind, needed[1 - kind], chunks) - needed[kind]
+        extra = min(spare // 2, int(room.most(kind, 0, chunks) * _SLACK_SHARE))
+        self._partition(domain, kind, needed[kind] + extra)
         return True
 
     def resize(self, budget_bytes: int) -> None:
         """Everything in use must already fit."""
-        self.budget_bytes = budget_bytes
-        least = self._chunks(self.pages, self.pages.num_used)
-        most = self.total_chunks - self._chunks(self.states, self.states.num_used)
-        assert least <= most
-        self._partition((least + most) // 2)
+        self.budget_bytes, self._chunks = budget_bytes, self._chunks_in(budget_bytes)
+        wanted = self._room.split_states(self._chunks)
+        for domain, (pages, states) in enumerate(self._regions):
+            most = self._room.most(Kind.STATE, pages.num_used, self._chunks)
+            assert states.num_used <= most
+            self._partition(domain, Kind.STATE, min(max(wanted, states.num_used), most))
 
-    def _chunks(self, pool: Pool, num_slots: int) -> int:
-        return -(-num_slots * pool.slot_bytes // self.chunk_bytes)
+    def check(self) -> None:
+        for pages, states in self._regions:
+            assert pages.capacity <= self._room.most(Kind.PAGE, states.capacity, self._chunks)
 
-    def _partition(self, page_chunks: int) -> None:
-        pool_chunks = page_chunks, self.total_chunks - page_chunks
-        for kind, pool, chunks in zip(Kind, self.pools, pool_chunks, strict=True):
+    def _chunks_in(self, budget_bytes: int) -> int:
+        """For each domain."""
+        return budget_bytes // self.chunk_bytes // self.domains.count
+
+    def _partition(self, domain: int, kind: Kind, count: int) -> None:
+        """Give `kind` at least `count` slots, and the other kind the rest."""
+        other, slots = Kind(1 - kind), [0, 0]
+        slots[other] = self._room.most(other, count, self._chunks)
+        exact = self._room.is_fixed
+        slots[kind] = count if exact else self._room.most(kind, slots[other], self._chunks)
+        for each, pool in zip(Kind, self.pools, strict=True):
             if not pool.slot_bytes:
+                slots[each] = 0
+            if slots[each] >= pool.regions[domain].capacity:
+                pool.grow(domain, slots[each])
                 continue
-            capacity = chunks * self.chunk_bytes // pool.slot_bytes
-            if capacity >= pool.capacity:
-                pool.grow(capacity)
-                continue
-            sources, targets = pool.shrink(capacity)
+            sources, targets = pool.shrink(domain, slots[each])
             if len(sources):
-                self._ops.append(Copy(kind, sources, targets, is_move=True))
-                self.page_moves += kind is Kind.PAGE
-        self._ops.append(Partition(self.total_chunks, pool_chunks))
+                self._ops.append(Copy(each, sources, targets, is_move=True))
+                self.page_moves += each is Kind.PAGE
+        page_chunks = -(-slots[Kind.PAGE] * self.pages.slot_bytes // self.chunk_bytes)
+        pool_chunks = page_chunks, self._chunks - page_chunks
+        self._ops.append(Partition(self._chunks, pool_chunks, domain, (slots[0], slots[1])))

@@ -25,10 +25,13 @@ class Copy:
 
 @dataclass(frozen=True)
 class Partition:
-    """The device tier now has `total_chunks`, and each pool may use its first `pool_chunks`."""
+    """A domain now has `total_chunks`, and each pool may use its first `pool_chunks` there."""
 
     total_chunks: int
     pool_chunks: tuple[int, int]
+    domain: int = 0
+    pool_slots: tuple[int, int] = (0, 0)
+    """The slots that each pool has there, for a rank whose slots have sizes of their own."""
 
 
 @dataclass(frozen=True)

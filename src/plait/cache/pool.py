@@ -35,32 +35,54 @@ class _FreeList:
         return self._items[self._size : self._size + count][::-1].copy()
 
 
+class Region:
+    """One domain's part of a pool: `capacity` slots from `first` on."""
+
+    def __init__(self, first: int) -> None:
+        self.first, self.capacity, self.num_active = first, 0, 0
+        self.free = _FreeList()
+
+    @property
+    def num_used(self) -> int:
+        return self.capacity - len(self.free)
+
+
 class Pool:
-    """Slots 1 to `capacity`, all of one size. Id 0 means "none", and maps to the sink, slot 0.
+    """Slots of one size, in a region for each domain. Id 0 means "none", and maps to the sink.
 
     Holders keep ids, which never change, so a slot can move without anyone being told.
     An id is active while a lease holds it, and free once nothing does.
     """
 
-    def __init__(self, slot_bytes: int) -> None:
-        self.slot_bytes = slot_bytes
-        self.capacity = 0
-        self.num_used = 0
-        self.num_active = 0
+    def __init__(self, slot_bytes: int, num_domains: int, span: int) -> None:
+        self.slot_bytes, self._span = slot_bytes, span
+        self.regions = [Region(domain * span + 1) for domain in range(num_domains)]
         self.slot_of: Ints = np.zeros(1, np.int32)
         self.holders: Ints = np.zeros(1, np.int32)
         self.leases: Ints = np.zeros(1, np.int32)
-        self._id_in: Ints = np.zeros(1, np.intp)
         self._free_ids = _FreeList()
-        self._free_slots = _FreeList()
 
-    def allocate(self, count: int) -> Ints:
+    @property
+    def capacity(self) -> int:
+        return sum(region.capacity for region in self.regions)
+
+    @property
+    def num_used(self) -> int:
+        return sum(region.num_used for region in self.regions)
+
+    @property
+    def num_active(self) -> int:
+        return sum(region.num_active for region in self.regions)
+
+    def domains_of(self, ids: Ints) -> Ints:
+        return (self.slot_of[ids] - 1) // self._span
+
+    def allocate(self, count: int, domain: int = 0) -> Ints:
         """New ids, each held by one lease."""
-        ids, slots = self._free_ids.pop(count), self._free_slots.pop(count)
-        self.slot_of[ids], self._id_in[slots] = slots, ids
+        region, ids = self.regions[domain], self._free_ids.pop(count)
+        self.slot_of[ids] = region.free.pop(count)
         self.holders[ids] = self.leases[ids] = 1
-        self.num_used += count
-        self.num_active += count
+        region.num_active += count
         return ids
 
     def hold(self, ids: Ints) -> None:
@@ -73,47 +95,58 @@ class Pool:
         left = self.holders[ids] = self.holders.take(ids) - 1
         freed = ids[left == 0]
         if len(freed):
-            slots = self.slot_of[freed]
-            self.slot_of[freed] = self._id_in[slots] = 0
+            for region, own in zip(self.regions, self.by_domain(freed), strict=True):
+                region.free.push(self.slot_of[own])
+            self.slot_of[freed] = 0
             self._free_ids.push(freed)
-            self._free_slots.push(slots)
-            self.num_used -= len(freed)
 
     def lease(self, ids: Ints) -> None:
         if len(ids):
-            self.num_active += self.count_idle(ids)
+            for region, count in zip(self.regions, self.count_idle(ids), strict=True):
+                region.num_active += count
             self.leases[ids] += 1
             self.hold(ids)
 
     def unlease(self, ids: Ints) -> None:
         if len(ids):
-            left = self.leases[ids] = self.leases.take(ids) - 1
-            self.num_active -= len(ids) - int(np.count_nonzero(left))
+            self.leases[ids] -= 1
+            for region, count in zip(self.regions, self.count_idle(ids), strict=True):
+                region.num_active -= count
             self.drop(ids)
 
-    def count_idle(self, ids: Ints) -> int:
-        return len(ids) - int(np.count_nonzero(self.leases[ids]))
+    def by_domain(self, ids: Ints) -> list[Ints]:
+        if len(self.regions) == 1:
+            return [ids]
+        domains = self.domains_of(ids)
+        return [ids[domains == domain] for domain in range(len(self.regions))]
 
-    def grow(self, capacity: int) -> None:
-        known = len(self.slot_of)
-        if capacity >= known:
-            size = max(capacity + 1, 2 * known)
-            self.slot_of, self._id_in = _grown(self.slot_of, size), _grown(self._id_in, size)
+    def count_idle(self, ids: Ints) -> list[int]:
+        """For each domain."""
+        if not len(ids):
+            return [0] * len(self.regions)
+        return [len(own) - int(np.count_nonzero(self.leases[own])) for own in self.by_domain(ids)]
+
+    def grow(self, domain: int, capacity: int) -> None:
+        assert capacity <= self._span, "the budget is larger than the domains were laid out for"
+        region, known = self.regions[domain], len(self.slot_of)
+        region.free.push(np.arange(region.first + region.capacity, region.first + capacity))
+        region.capacity = capacity
+        if self.capacity >= known:
+            size = max(self.capacity + 1, 2 * known)
+            self.slot_of = _grown(self.slot_of, size)
             self.holders, self.leases = _grown(self.holders, size), _grown(self.leases, size)
             self._free_ids.push(np.arange(known, size, dtype=np.int32))
-        self._free_slots.push(np.arange(self.capacity + 1, capacity + 1, dtype=np.int32))
-        self.capacity = capacity
 
-    def shrink(self, capacity: int) -> tuple[Ints, Ints]:
+    def shrink(self, domain: int, capacity: int) -> tuple[Ints, Ints]:
         """Empty the slots above `capacity` into free ones below. Returns the copies to make."""
-        free = self._free_slots.pop(len(self._free_slots))
-        self._free_slots.push(free[free <= capacity])
-        above = np.flatnonzero(self._id_in[capacity + 1 : self.capacity + 1])
-        sources = (above + capacity + 1).astype(np.int32)
-        targets = self._free_slots.pop(len(sources))
-        ids = self._id_in[sources]
-        self.slot_of[ids], self._id_in[targets], self._id_in[sources] = targets, ids, 0
-        self.capacity = capacity
+        region = self.regions[domain]
+        limit, end = region.first + capacity, region.first + region.capacity
+        free = region.free.pop(len(region.free))
+        region.free.push(free[free < limit])
+        region.capacity = capacity
+        ids = np.flatnonzero((self.slot_of >= limit) & (self.slot_of < end))
+        sources, targets = self.slot_of[ids], region.free.pop(len(ids))
+        self.slot_of[ids] = targets
         return sources, targets
 
     def check(self, held: list[Ints], leased: list[Ints]) -> None:
@@ -126,8 +159,9 @@ class Pool:
         assert np.array_equal(self.leases, count(leased)), "lease counts are off"
         assert np.array_equal(self.holders, count(held + leased)), "holder counts are off"
         used = np.flatnonzero(self.holders)
-        slots = self.slot_of[used]
-        assert self.num_active == np.count_nonzero(self.leases)
-        assert self.num_used == len(used) == self.capacity - len(self._free_slots)
-        assert np.all((slots >= 1) & (slots <= self.capacity)), "a slot is outside its pool"
-        assert np.array_equal(self._id_in[slots], used), "two ids share a slot"
+        assert len(used) == np.count_nonzero(self.slot_of) == self.num_used
+        for region, own in zip(self.regions, self.by_domain(used), strict=True):
+            places = self.slot_of[own] - region.first
+            assert region.num_active == np.count_nonzero(self.leases[own])
+            assert region.num_used == len(np.unique(places)), "two ids share a slot"
+            assert np.all((places >= 0) & (places < region.capacity)), "a slot is outside its pool"

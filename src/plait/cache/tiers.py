@@ -5,13 +5,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from plait.cache.device import Device
 from plait.cache.memory import Memory
 from plait.cache.ops import Op, Record, Resize, TierName
 from plait.cache.policy.demand import Demand, Policy
 from plait.cache.policy.point import Role
 from plait.cache.policy.ranking import LruRanking, Ranking, ValueRanking
 from plait.cache.spec import CacheSpec, Ints
-from plait.cache.tier import LowerTier, Tier
+from plait.cache.tier import LowerTier
 from plait.cache.traffic import Traffic
 from plait.cache.tree import Match
 from plait.errors import ConfigError
@@ -31,27 +32,24 @@ class Tiers:
     def __init__(
         self,
         spec: CacheSpec,
-        budgets: tuple[int, int, int | None],
-        chunk_bytes: int,
+        memory: Memory,
+        budgets: tuple[int, int | None],
+        ops: list[Op],
         demand: Demand,
         policy: Policy,
     ) -> None:
-        """`budgets` are the device's, the host's and the disk's, which None leaves out."""
+        """`budgets` are the host's and the disk's, which None leaves out."""
 
         def ranking() -> Ranking:
             return LruRanking() if policy.eviction == "lru" else ValueRanking(demand.rates)
 
-        self._demand, self._ranking = demand, ranking
-        self.ops: list[Op] = []
-        self.memory = Memory(spec, budgets[0], chunk_bytes, self.ops)
-        self.device = Tier("device", spec, *self.memory.pools, ranking())
-        self.lower = {"host": LowerTier("host", spec, budgets[1], ranking(), self.ops)}
-        if budgets[2] is not None:
-            self.lower["disk"] = LowerTier("disk", spec, budgets[2], ranking(), self.ops)
-        self.all = [self.device, *self.lower.values()]
-        self.traffic = Traffic(
-            spec, self.memory, self.device, list(self.lower.values()), demand, self.ops
-        )
+        self._demand, self.memory, self.ops = demand, memory, ops
+        self.device = Device(spec, memory, ranking, ops)
+        self.lower = {"host": LowerTier("host", spec, budgets[0], ranking(), ops)}
+        if budgets[1] is not None:
+            self.lower["disk"] = LowerTier("disk", spec, budgets[1], ranking(), ops)
+        self.all = [*self.device.tiers, *self.lower.values()]
+        self.traffic = Traffic(spec, self.device, list(self.lower.values()), demand, ops)
         self.ops += [Resize(t.name, t.budget_bytes) for t in self.lower.values() if t.budget_bytes]
         self._fit_history()
 
@@ -70,18 +68,13 @@ class Tiers:
             return False
         if name != "device":
             return self.lower[name].used_bytes > budget_bytes
-        return self.memory.bytes_for(*(p.num_active for p in self.memory.pools)) > budget_bytes
+        return not self.memory.holds_active(budget_bytes)
 
     def resize(self, name: TierName, budget_bytes: int) -> None:
         if name == "device":
-            memory = self.memory
-            needed_bytes = memory.bytes_for(memory.pages.num_active, memory.states.num_active)
-            if needed_bytes > budget_bytes:
-                raise too_small(budget_bytes, needed_bytes)
-            self.device.evict_until(
-                lambda: memory.bytes_for(*(pool.num_used for pool in memory.pools)) <= budget_bytes
-            )
-            memory.resize(budget_bytes)
+            if not self.memory.holds_active(budget_bytes):
+                raise too_small(budget_bytes, self.memory.least_budget(self.memory.holds_active))
+            self.device.resize(budget_bytes)
         elif name not in self.lower:
             raise ConfigError("There is no disk tier to resize: start with --disk-cache DIR.")
         else:
@@ -91,7 +84,7 @@ class Tiers:
             assert fits, "let the transfers that read from a tier end before shrinking it"
             self.ops.append(Resize(name, budget_bytes))
             if grows:
-                self.traffic.fill(tier, self.device.ranking.best_first())
+                self.traffic.fill(tier, self.device.best_first())
         self._fit_history()
 
     def restore(self, records: Iterable[Record]) -> None:
@@ -104,11 +97,7 @@ class Tiers:
 
     def flush(self) -> None:
         if "disk" in self.lower:
-            merged = self._ranking()
-            for tier in (self.lower["host"], self.device):
-                for point in reversed(list(tier.ranking.best_first())):
-                    merged.touch(point)
-            self.traffic.flush(self.lower["disk"], merged.best_first())
+            self.traffic.flush(self.lower["disk"], self.device.best_first(self.lower["host"]))
 
     def usage(self, active_bytes: int) -> dict[str, dict[str, int]]:
         def row(budget: int, active: int, kv: int, state: int, snapshots: int) -> dict[str, int]:
@@ -123,7 +112,7 @@ class Tiers:
 
         kv_bytes, state_bytes = (pool.num_used * pool.slot_bytes for pool in self.memory.pools)
         device = self.memory.budget_bytes, active_bytes, kv_bytes, state_bytes
-        usage = {"device": row(*device, len(self.device.nodes))}
+        usage = {"device": row(*device, sum(len(tier.nodes) for tier in self.device.tiers))}
         usage |= dict.fromkeys(("host", "disk"), row(0, 0, 0, 0, 0))
         for name, tier in self.lower.items():
             used = tier.pages.num_bytes, tier.states.num_bytes
@@ -131,6 +120,7 @@ class Tiers:
         return usage
 
     def check(self, leased: tuple[list[Ints], list[Ints]]) -> None:
+        on_device: tuple[list[Ints], list[Ints]] = [], []
         for tier in self.all:
             tier.check()
             nodes = list(tier.tree.nodes())
@@ -144,9 +134,11 @@ class Tiers:
                     assert counts == (tier.pages, tier.states)[kind].holders
                     assert tier.used_bytes <= tier.budget_bytes
                 else:
-                    self.memory.pools[kind].check(own, leased[kind] + moving)
-        capacities = (pool.capacity for pool in self.memory.pools)
-        assert self.memory.bytes_for(*capacities) <= self.memory.budget_bytes
+                    on_device[kind].extend(own)
+                    leased[kind].extend(moving)
+        for kind, pool in enumerate(self.memory.pools):
+            pool.check(on_device[kind], leased[kind])
+        self.memory.check()
 
     def _fit_history(self) -> None:
         budgets = (tier.budget_bytes for tier in self.lower.values())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from plait.cache.memory import Memory
+from plait.cache.device import Device
 from plait.cache.ops import Op, Record, Transfer, Transferred
 from plait.cache.policy.demand import Demand
 from plait.cache.policy.point import SPECULATIVE, Point, Role
@@ -47,15 +47,10 @@ class Traffic:
     """
 
     def __init__(
-        self,
-        spec: CacheSpec,
-        memory: Memory,
-        device: Tier,
-        lower: list[LowerTier],
-        demand: Demand,
-        ops: list[Op],
+        self, spec: CacheSpec, device: Device, lower: list[LowerTier], demand: Demand, ops: list[Op]
     ) -> None:
-        self._spec, self._memory, self._device, self._lower = spec, memory, device, lower
+        self._spec, self._memory, self._devices = spec, device.memory, device.tiers
+        self._lower = lower
         self._demand, self._ops, self._ids = demand, ops, itertools.count()
         self.trips: dict[int, Trip] = {}
         self._queues: dict[LowerTier, dict[Point, None]] = {tier: {} for tier in lower}
@@ -82,7 +77,14 @@ class Traffic:
         return next((trip for trip in loads if np.array_equal(trip.tokens, tokens)), None)
 
     def load(
-        self, tier: LowerTier, tokens: Ints, salt: str, shared: Ints, keys: Ids, new: Ids
+        self,
+        tier: LowerTier,
+        into: Tier,
+        tokens: Ints,
+        salt: str,
+        shared: Ints,
+        keys: Ids,
+        new: Ids,
     ) -> Trip:
         """Copy `keys` into `new`. Takes over the caller's hold on those and on `shared`."""
         pages, states = (
@@ -91,7 +93,7 @@ class Traffic:
         )
         held = np.concatenate([shared, new[0]]), new[1]
         transfer = Transfer(next(self._ids), tier.name, "device", pages, states)
-        return self._send(transfer, Trip(tier, self._device, held, tokens.copy(), salt, None))
+        return self._send(transfer, Trip(tier, into, held, tokens.copy(), salt, None))
 
     def finish(self, report: Transferred) -> None:
         trip = self.trips.pop(report.id)
@@ -101,7 +103,7 @@ class Traffic:
             trip.tier.drop_damaged(trip.tokens, trip.salt, report.failed_keys)
         elif trip.writing_bytes is None:
             with self._demand.passing(trip.tokens, trip.salt, Role.INNER) as point:
-                self._device.publish(point, trip.tokens, trip.salt, *trip.held)
+                trip.holder.publish(point, trip.tokens, trip.salt, *trip.held)
                 self.offer(point)
         if isinstance(trip.holder, LowerTier):
             trip.holder.pages.drop(trip.held[0])
@@ -127,14 +129,14 @@ class Traffic:
             # Newest first: what has waited longest is the likeliest to be superseded by now.
             while queue and self._writing_bytes[tier] <= most_bytes:
                 point, _ = queue.popitem()
-                above = [*self._lower[:level], self._device]
+                above = [*self._lower[:level], *self._devices]
                 source = next((one for one in above if point in one.nodes), None)
                 if point not in tier.nodes and source is not None:
                     self._write(point, source, tier)
                 tier.touch(point)
                 if self._flushed is not None:
                     self._flushed.add(point)
-            if len(queue) > 2 * sum(len(one.nodes) for one in (self._device, *self._lower)):
+            if len(queue) > 2 * sum(len(one.nodes) for one in (*self._devices, *self._lower)):
                 self._queues[tier] = {point: None for point in queue if point.copies}
 
     def _write(self, point: Point, source: Tier, target: LowerTier) -> None:

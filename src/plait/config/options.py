@@ -66,6 +66,11 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     max_seq_len: Annotated[Count | None, _help("tokens in a prompt and its reply")] = None
     overlap: Annotated[bool | None, _help("plan the next step while one runs")] = None
     cuda_graphs: Annotated[bool, _help("run decode steps as CUDA graphs")] = True
+    domains: Annotated[
+        Annotated[int, Meta(ge=1, le=64)] | Literal["auto"] | None,
+        _help("keep each request in one part of the device", metavar="N|auto"),
+    ] = None
+    fork_batch: Annotated[Count | None, _help("always fork attention from this batch on")] = None
 
     speculate: Annotated[Literal["mtp", "ngram"] | None, _help("what drafts tokens")] = None
     draft_tokens: Annotated[Drafts | None, _help("at most, in a step (default: 3)")] = None
@@ -140,6 +145,10 @@ def _converted(name: str, value: Any) -> Any:
         value = os.fspath(value)
     elif name == "snapshot_offsets" and isinstance(value, str | int):
         value = str(value).strip("[]").replace(",", " ").split()
+    elif name == "domains" and value != "auto":
+        if not str(value).isdecimal():
+            raise ValueError("give a count, or auto")
+        value = int(value)
     elif name.endswith("dtype"):
         value = str(value).removeprefix("torch.")
     try:
@@ -150,6 +159,8 @@ def _converted(name: str, value: Any) -> Any:
 
 
 def choices_of(name: str) -> list[str]:
+    if "metavar" in (describe(name).extra or {}):
+        return []
     info = msgspec.inspect.type_info(FIELDS[name].type.__origin__)
     members = getattr(info, "types", [info])
     return [str(value) for member in members for value in getattr(member, "values", ())]

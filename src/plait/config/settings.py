@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import psutil
 
-from plait.cache import CacheManager, CacheSpec, Policy
+from plait.cache import CacheManager, CacheSpec, Domains, Policy
 from plait.cache.memory import choose_chunk_bytes
 from plait.config.checkpoint import Checkpoint
 from plait.config.features import RocketSettings
@@ -54,6 +54,14 @@ class Precision:
 
 
 @dataclass(frozen=True)
+class Topology:
+    domains: int = 1
+    bound: bool = False
+    """They are the device's own, each with memory of its own."""
+    forced_batch: int | None = None
+
+
+@dataclass(frozen=True)
 class Settings:
     """What must be known to run it."""
 
@@ -62,6 +70,7 @@ class Settings:
     depth: int
     cuda_graphs: bool
     speculation: Speculation | None
+    topology: Topology
 
 
 def resolve_device(options: Options, has_gpu: bool) -> tuple[str, str]:
@@ -93,8 +102,14 @@ def resolve_precision(
 
 
 def resolve_settings(
-    options: Options, device: str, model_max_len: int, kv_bytes_per_token: int, reasons: Reasons
+    options: Options,
+    device: str,
+    model_max_len: int,
+    kv_bytes_per_token: int,
+    own_domains: int | None,
+    reasons: Reasons,
 ) -> Settings:
+    """`own_domains` are the device's, or None if it is not there to be asked."""
     gpu, usual = device == "cuda", f"the default on {device}"
     rocket = RocketSettings.of(options)
     limits = Limits(
@@ -120,9 +135,25 @@ def resolve_settings(
     reasons.choices["policy"] = options.policy, f"evicts {eviction[options.policy]}"
     overlap = reasons.choose("overlap", options.overlap, gpu, usual)
     speculation = _resolve_speculation(options, gpu, reasons)
-    return Settings(
-        limits, page_size, 2 if overlap else 1, gpu and options.cuda_graphs, speculation
-    )
+    topology, graphs = _resolve_topology(options, own_domains, reasons), gpu and options.cuda_graphs
+    return Settings(limits, page_size, 2 if overlap else 1, graphs, speculation, topology)
+
+
+def _resolve_topology(options: Options, own: int | None, reasons: Reasons) -> Topology:
+    if options.domains is None:
+        if options.fork_batch:
+            raise ConfigError("--fork-batch needs --domains.")
+        return Topology()
+    count = (own or 1) if options.domains == "auto" else options.domains
+    bound = count == own and count > 1
+    if bound:
+        why = "the device's own, with memory and multiprocessors bound to each"
+    elif options.domains == "auto":
+        why = "the device has no more" if own else "a GPU is asked only when it runs"
+    else:
+        why = "as given; not the device's own, so its memory is not bound to them"
+    reasons.choices["domains"] = count, why
+    return Topology(count, bound, options.fork_batch)
 
 
 def _resolve_speculation(options: Options, gpu: bool, reasons: Reasons) -> Speculation | None:
@@ -186,20 +217,26 @@ def make_cache(
     granularity_bytes: int,
     host_bytes: int = 0,
     disk_bytes: int | None = None,
+    domains: Domains | None = None,
 ) -> CacheManager:
+    """Without `domains` as an arena laid them out, they are laid out for this budget."""
+    count = options.domains if isinstance(options.domains, int) else 1
+    domains = domains or Domains.over(spec, count, budget_bytes, granularity_bytes)
     cache = CacheManager(
         spec,
         budget_bytes,
-        choose_chunk_bytes(budget_bytes, granularity_bytes),
+        choose_chunk_bytes(budget_bytes // domains.count, granularity_bytes),
         reuse=options.prefix_cache,
         policy=Policy(options.policy, options.snapshot_interval, options.snapshot_offsets),
         host_bytes=host_bytes,
         disk_bytes=disk_bytes,
+        domains=domains,
     )
     if cache.bytes_for(1) > budget_bytes:
+        each = f" in each of {domains.count} domains" if domains.count > 1 else ""
         raise ConfigError(
-            f"A cache of {format_size(budget_bytes)} holds no request: one page and one state "
-            f"take {format_size(cache.bytes_for(1))}. Raise --cache-memory."
+            f"A cache of {format_size(budget_bytes)} holds no request: one page and one state"
+            f"{each} take {format_size(cache.bytes_for(1))}. Raise --cache-memory."
         )
     return cache
 

@@ -111,7 +111,8 @@ class Engine:
         return self.scheduler.capacity
 
     def cache_stats(self) -> dict[str, Any]:
-        scheduler = self.scheduler
+        scheduler, domains = self.scheduler, self.cache.domain_usage()
+        copied = {"domains": domains, "domain_copy_bytes": self.cache.tiers.device.copied_bytes}
         return {
             "tiers": self.cache.usage(),
             "prompt_tokens": asdict(self.cache.totals),
@@ -123,7 +124,7 @@ class Engine:
             "waiting_requests": scheduler.num_waiting,
             "transfers": self.cache.transfers_in_flight,
             "max_request_tokens": scheduler.capacity.max_cached_len,
-        }
+        } | (copied if len(domains) > 1 else {})
 
     def clear_cache(self) -> dict[str, Any]:
         # Before the wait, so that queued writes are dropped; after it, for the loads that land.

@@ -124,6 +124,8 @@ class RequestMaker:
             replace(shared, id=next(self._ids), sampling=replace(sampling, seed=seed))
             for seed in _seeds(params)
         ]
+        if len(requests) > 1:
+            requests = [replace(request, group=requests[0].id) for request in requests]
         if params.prompt_logprobs is not None:
             requests[0] = replace(requests[0], prompt_logprobs=int(params.prompt_logprobs))
         return Generation(text, params, expected, self.tokenizer, requests)

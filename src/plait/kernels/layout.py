@@ -1,8 +1,9 @@
 """Where a step's tokens and states are: planned once on the host, read by every layer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -35,6 +36,11 @@ class Prefill(NamedTuple):
     """The tokens of each piece, and the slot for a snapshot after it."""
 
 
+class Lanes(Protocol):
+    def fork(self, work: Callable[[int, Tensor], object]) -> None:
+        """Run `work` for each domain, with its float32 workspace, side by side. Then join."""
+
+
 @dataclass
 class Layout:
     """Tokens are packed: `width` for each decode sequence, then each prefill's run. All int32.
@@ -58,10 +64,13 @@ class Layout:
     sources: Tensor
     """Per sequence."""
     targets: Tensor
-    split_offsets: Tensor
-    """Decode attention is divided into splits. Decode i owns those from entry i to entry i + 1."""
-    split_owners: Tensor
-    """Per split: its decode, or -1 for padding."""
+    splits: Tensor
+    """Decode attention, cut along the context: a list for each lane, or one for the whole device.
+
+    An entry is (its decode or -1, its place among that one's splits, their count, workspace row).
+    """
+    merges: Tensor
+    """Likewise, the decodes with several splits: (decode or -1, 0, count, first workspace row)."""
     token_offsets: Tensor
     """Prefill i has the tokens from entry i to entry i + 1."""
     piece_offsets: Tensor
@@ -77,11 +86,17 @@ class Layout:
     width: int = 1
     kept: Tensor | None = None
     """Per decode sequence: the tokens that its state takes in."""
+    lanes: Lanes | None = None
+    """Given if `splits` has more than one list."""
 
     @property
     def num_stepped(self) -> int:
         """Decode sequences."""
         return self.num_decodes // self.width
+
+    def count_splits(self, decode: int) -> int:
+        """For the reference kernels."""
+        return int((self.splits[..., 0] == decode).sum())
 
     @property
     def text_positions(self) -> Tensor:
@@ -141,14 +156,35 @@ def _cut(bounds: Ints, size: int) -> tuple[Ints, Ints]:
     return firsts, np.minimum(size, np.repeat(bounds[1:], parts) - firsts)
 
 
-def plan_decodes(lengths: Ints, wanted_splits: int) -> dict[str, Ints]:
+def partial_rows(wanted_splits: int) -> int:
+    """The most workspace rows that a lane's splits take."""
+    return 2 * wanted_splits
+
+
+class Splitting(NamedTuple):
+    wanted: int
+    """Splits that keep one lane busy."""
+    domains: Ints | None = None
+    """Of each decode, if the step forks."""
+    num_lanes: int = 1
+
+
+def plan_decodes(lengths: Ints, splitting: Splitting) -> dict[str, Ints]:
     """Share attention out evenly, however unequal the lengths. Sizes depend only on the count."""
-    units = -(-lengths // SPLIT_UNIT_TOKENS)
-    splits = -(-units // max(1, -(-int(units.sum()) // wanted_splits)))
-    offsets = _offsets(splits)
-    owners = np.full(len(lengths) + wanted_splits, -1, np.int32)
-    owners[: offsets[-1]] = np.repeat(np.arange(len(lengths)), splits)
-    return {"split_offsets": offsets, "split_owners": owners}
+    wanted, domains, num_lanes = splitting
+    splits = np.full((num_lanes, len(lengths) + wanted, 4), -1, np.int32)
+    merges = np.full((num_lanes, min(len(lengths), wanted), 4), -1, np.int32)
+    for lane in range(num_lanes):
+        own = np.arange(len(lengths)) if domains is None else np.flatnonzero(domains == lane)
+        units = -(-lengths[own] // SPLIT_UNIT_TOKENS)
+        counts = -(-units // max(1, -(-int(units.sum()) // wanted)))
+        first_rows = _offsets(counts * (counts > 1))[:-1]
+        whole = np.stack([own, np.zeros_like(own), counts, first_rows], axis=1)
+        cut, places = whole.repeat(counts, axis=0), _ramps(counts)
+        cut[:, 1], cut[:, 3] = places, cut[:, 3] + places
+        several = whole[counts > 1]
+        splits[lane, : len(cut)], merges[lane, : len(several)] = cut, several
+    return {"splits": splits, "merges": merges}
 
 
 def plan_prefills(starts: Ints, counts: Ints, snapshots: Ints, num_decodes: int) -> dict[str, Ints]:
@@ -178,10 +214,10 @@ _NO_PREFILLS = {
 
 
 def plan_layout(
-    rows: Ints, starts: Ints, counts: Ints, snapshots: Ints, num_decodes: int, wanted_splits: int
+    rows: Ints, starts: Ints, counts: Ints, snapshots: Ints, num_decodes: int, splitting: Splitting
 ) -> dict[str, Ints]:
     """Every array of a `Layout` but the state slots. Arguments are per sequence, as in a plan."""
-    decodes = plan_decodes(starts[:num_decodes] + 1, wanted_splits)
+    decodes = plan_decodes(starts[:num_decodes] + 1, splitting)
     if num_decodes == len(rows):
         return {"positions": starts, "rows": rows} | decodes | _NO_PREFILLS
     own = snapshots - np.array([[num_decodes], [0], [0]], np.int32)

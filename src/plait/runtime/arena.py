@@ -10,17 +10,30 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from plait.cache.domains import Domains
 from plait.cache.ops import Copy, Partition
 from plait.cache.spec import CacheSpec, Kind
+from plait.runtime.transfer import upload
+
+# Linux's value. Python names it only from 3.13.
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+# Slots are gathered through a buffer of at most this size, to copy many with few launches.
+_GATHER_BYTES = 64 << 20
 
 
 class Backing(Protocol):
     """Physical memory behind the two ranges."""
 
     ranges: list[Tensor]
-    """Bytes: the sink's part, then room for the largest budget."""
+    """Bytes: the sink's part, then room for each domain's largest budget."""
 
-    def partition(self, op: Partition, chunk_bytes: int) -> None: ...
+    def local(self, domain: int, num_bytes: int) -> Tensor:
+        """Further bytes in `domain`, which last until `close`."""
+
+    def partition(
+        self, domain: int, starts: list[int], pool_chunks: list[int], total: int, chunk_bytes: int
+    ) -> None:
+        """`starts` are where `domain` begins in each range."""
 
     def close(self) -> None: ...
 
@@ -28,75 +41,119 @@ class Backing(Protocol):
 class HostBacking:
     """Anonymous mappings, which take RAM only where they are written."""
 
-    granularity_bytes = mmap.PAGESIZE
-
-    def __init__(self, sink_bytes: list[int], max_budget_bytes: int) -> None:
-        self._sink_bytes = sink_bytes
-        self._maps = [
-            mmap.mmap(-1, sink + max_budget_bytes, flags=mmap.MAP_PRIVATE) for sink in sink_bytes
-        ]
-        self._pool_bytes = [0, 0]
+    def __init__(self, range_bytes: list[int]) -> None:
+        flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
+        self._maps = [mmap.mmap(-1, size, flags=flags) for size in range_bytes]
+        self._pool_bytes: dict[tuple[int, Kind], int] = {}
         self.ranges = [torch.frombuffer(mapping, dtype=torch.uint8) for mapping in self._maps]
 
-    def partition(self, op: Partition, chunk_bytes: int) -> None:
+    def local(self, domain: int, num_bytes: int) -> Tensor:
+        return torch.empty(num_bytes, dtype=torch.uint8)
+
+    def partition(
+        self, domain: int, starts: list[int], pool_chunks: list[int], total: int, chunk_bytes: int
+    ) -> None:
         for kind in Kind:
-            pool_bytes = op.pool_chunks[kind] * chunk_bytes
-            lost_bytes = self._pool_bytes[kind] - pool_bytes
+            pool_bytes = pool_chunks[kind] * chunk_bytes
+            lost_bytes = self._pool_bytes.get((domain, kind), 0) - pool_bytes
             if lost_bytes > 0:
-                start = self._sink_bytes[kind] + pool_bytes
-                self._maps[kind].madvise(mmap.MADV_DONTNEED, start, lost_bytes)
-            self._pool_bytes[kind] = pool_bytes
+                self._maps[kind].madvise(mmap.MADV_DONTNEED, starts[kind] + pool_bytes, lost_bytes)
+            self._pool_bytes[domain, kind] = pool_bytes
 
     def close(self) -> None:
         for mapping in self._maps:
             mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def granularity_bytes(device: torch.device) -> int:
+def granularity_bytes(device: torch.device, bound: bool = False) -> int:
     if device.type == "cpu":
-        return HostBacking.granularity_bytes
-    from plait.runtime.cuda_memory import CudaBacking
+        return mmap.PAGESIZE
+    from plait.runtime import cuda_memory
 
-    return CudaBacking.granularity_bytes(device)
+    return cuda_memory.granularity_bytes(device, bound)
 
 
 class Arena:
     """Views of the pools, and the execution of cache operations on them."""
 
-    def __init__(self, spec: CacheSpec, device: torch.device, max_budget_bytes: int) -> None:
-        self.spec, self.max_budget_bytes, self.mapped_bytes = spec, max_budget_bytes, 0
-        self.chunk_bytes = unit = granularity_bytes(device)
+    def __init__(
+        self,
+        spec: CacheSpec,
+        device: torch.device,
+        max_budget_bytes: int,
+        domains: Domains,
+        bound: bool = False,
+    ) -> None:
+        """With `bound`, `domains` are the device's own, and each one's memory comes from it."""
+        self.spec, self.max_budget_bytes, self.domains = spec, max_budget_bytes, domains
+        self.device = device
+        self.chunk_bytes = self._unit = granularity_bytes(device, bound)
         """Set this before the first `Partition`."""
-        sink_bytes = [-(-max(spec.slot_bytes(kind), 1) // unit) * unit for kind in Kind]
-        max_budget_bytes = -(-max_budget_bytes // unit) * unit
+        self._total_chunks = [0] * domains.count
+        sinks = [self._rounded(max(spec.slot_bytes(kind), 1)) for kind in Kind]
+        # A pool with no bytes is given addresses all the same, to keep one way of mapping.
+        share = self._rounded(-(-max_budget_bytes // domains.count))
+        strides = [domains.spans[kind] * spec.slot_bytes(kind) or share for kind in Kind]
+        self._starts = [
+            [sinks[kind] + domain * strides[kind] for kind in Kind]
+            for domain in range(domains.count)
+        ]
+        sizes = [self._starts[-1][kind] + self._rounded(max(strides[kind], share)) for kind in Kind]
         self._backing: Backing
         if device.type == "cpu":
-            self._backing = HostBacking(sink_bytes, max_budget_bytes)
+            self._backing = HostBacking(sizes)
         else:
             from plait.runtime.cuda_memory import CudaBacking
 
-            self._backing = CudaBacking(sink_bytes, max_budget_bytes, device)
+            self._backing = CudaBacking(sinks, sizes, device, bound)
         self.slots: dict[Kind, Tensor] = {}
         """[slots, bytes], for each kind that the model has."""
         self.arrays: dict[str, Tensor] = {}
-        for kind, memory, sink in zip(Kind, self._backing.ranges, sink_bytes, strict=True):
+        for kind, memory, sink in zip(Kind, self._backing.ranges, sinks, strict=True):
             slot_bytes = spec.slot_bytes(kind)
             if slot_bytes:
-                count = 1 + max_budget_bytes // slot_bytes
+                count = 1 + domains.count * domains.spans[kind]
                 self.slots[kind] = memory[sink - slot_bytes :][: count * slot_bytes].view(count, -1)
                 self._view_arrays(kind)
 
+    @property
+    def mapped_bytes(self) -> int:
+        return sum(self._total_chunks) * self.chunk_bytes
+
+    def remaps(self, op: Partition) -> bool:
+        return op.total_chunks != self._total_chunks[op.domain]
+
+    def local(self, domain: int, num_bytes: int) -> Tensor:
+        return self._backing.local(domain, self._rounded(max(num_bytes, 1)))
+
     def apply(self, op: Copy | Partition) -> None:
         if isinstance(op, Copy):
-            slots = self.slots[op.kind]
-            for source, target in zip(op.sources.tolist(), op.targets.tolist(), strict=True):
-                slots[target].copy_(slots[source])
-        else:
-            self._backing.partition(op, self.chunk_bytes)
-            self.mapped_bytes = op.total_chunks * self.chunk_bytes
+            if op.kind in self.slots:
+                self._copy(self.slots[op.kind], op)
+            return
+        sizes = (op.pool_slots[kind] * self.spec.slot_bytes(kind) for kind in Kind)
+        chunks, starts = [-(-size // self.chunk_bytes) for size in sizes], self._starts[op.domain]
+        self._backing.partition(op.domain, starts, chunks, op.total_chunks, self.chunk_bytes)
+        self._total_chunks[op.domain] = op.total_chunks
 
     def close(self) -> None:
         self._backing.close()
+
+    def _rounded(self, num_bytes: int) -> int:
+        return -(-num_bytes // self._unit) * self._unit
+
+    def _copy(self, slots: Tensor, op: Copy) -> None:
+        step = _GATHER_BYTES // slots.shape[1]
+        if min(step, len(op.sources)) < 8:
+            for source, target in zip(op.sources.tolist(), op.targets.tolist(), strict=True):
+                slots[target].copy_(slots[source])
+            return
+        sent, wide = (
+            upload({"from": op.sources, "to": op.targets}, self.device),
+            slots.view(torch.int64),
+        )
+        for sources, targets in zip(sent["from"].split(step), sent["to"].split(step), strict=True):
+            wide.index_copy_(0, targets.long(), wide.index_select(0, sources))
 
     def _view_arrays(self, kind: Kind) -> None:
         tokens = (self.spec.page_size,) if kind is Kind.PAGE else ()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from plait.cache.domains import Domains
 from plait.config.checkpoint import Checkpoint
 from plait.config.features import RocketSettings, skip_factors
 from plait.config.options import Options
@@ -26,7 +27,7 @@ from plait.kernels.interface import Kernels, Skipping
 from plait.layers.sparse import Rocket, SkipSoftmax
 from plait.models import loader
 from plait.models.registry import family_of
-from plait.runtime.arena import Arena
+from plait.runtime.arena import Arena, granularity_bytes
 from plait.runtime.design import Design, design_engine
 from plait.runtime.executor import LocalExecutor
 from plait.runtime.stores.disk import DiskFolder, DiskStore
@@ -83,8 +84,15 @@ def _start_executor(checkpoint: Checkpoint, options: Options, design: Design) ->
         found = loader.find_weights(decoder, family_of(checkpoint), checkpoint.weight_files())
         decoder.allocate(device, limits.max_seq_len)
         loader.load_weights(decoder, found)
-    arena = Arena(design.spec, device, total_bytes)
-    return LocalExecutor(decoder, kernels, arena, design.settings, _sparse(options, device))
+    topology = design.settings.topology
+    unit = granularity_bytes(device, topology.bound)
+    domains = Domains.over(design.spec, topology.domains, total_bytes, unit)
+    arena = Arena(design.spec, device, total_bytes, domains, topology.bound)
+    try:
+        return LocalExecutor(decoder, kernels, arena, design.settings, _sparse(options, device))
+    except BaseException:
+        arena.close()
+        raise
 
 
 def _sparse(options: Options, device: torch.device) -> SkipSoftmax | Rocket | None:
@@ -107,7 +115,7 @@ def _start_cache(
     room = executor.max_budget_bytes
     budget_bytes = resolve_budget(options, executor.device.type, room("device"), reasons)
     lower = resolve_lower_budgets(options, room("host"), room("disk"), reasons)
-    cache = make_cache(options, design.spec, budget_bytes, arena.chunk_bytes, *lower)
+    cache = make_cache(options, design.spec, budget_bytes, arena.chunk_bytes, *lower, arena.domains)
     arena.chunk_bytes = cache.memory.chunk_bytes
     if executor.mover.disk:
         cache.restore(executor.mover.disk.scan())

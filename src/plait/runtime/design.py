@@ -33,6 +33,14 @@ def traits_of(decoder: Decoder) -> Traits:
     )
 
 
+def own_domains(device: str) -> int:
+    if device == "cpu":
+        return 1
+    from plait.runtime.cuda_domains import count_domains
+
+    return count_domains(torch.device("cuda", torch.cuda.current_device()))
+
+
 def design_engine(checkpoint: Checkpoint, options: Options, *, sizing_only: bool = False) -> Design:
     """With `sizing_only` nothing will run, so a GPU is assumed unless a CPU is asked for."""
     reasons, has_gpu = Reasons(), sizing_only or torch.cuda.is_available()
@@ -45,8 +53,9 @@ def design_engine(checkpoint: Checkpoint, options: Options, *, sizing_only: bool
     )
     arrays = decoder.cache_arrays()
     kv_bytes_per_token = CacheSpec(arrays).kv_bytes_per_token
+    own = None if sizing_only or options.domains is None else own_domains(precision.device)
     settings = resolve_settings(
-        options, precision.device, decoder.rope.max_positions, kv_bytes_per_token, reasons
+        options, precision.device, decoder.rope.max_positions, kv_bytes_per_token, own, reasons
     )
     traits = traits_of(decoder)
     if why := conflict(options, traits, settings.limits.max_batch_tokens):

@@ -9,15 +9,17 @@ from torch import Tensor
 
 from plait.cache.ops import Op, TierName, Transferred
 from plait.cache.pool import NO_IDS
-from plait.cache.spec import Kind
 from plait.config.settings import Settings
 from plait.engine.engine import PendingMasks, PendingResult
 from plait.kernels.interface import Kernels
+from plait.layers.attention import Attention
+from plait.layers.mla import LatentAttention
 from plait.layers.sparse import Pruned, Rocket, SkipSoftmax
 from plait.models.decoder import Decoder
 from plait.runtime.arena import Arena
 from plait.runtime.graphs import DecodeGraphs, Phases
 from plait.runtime.inputs import Inputs
+from plait.runtime.lanes import AttentionShape, DomainLanes, wanted_splits
 from plait.runtime.passes import Pass, Workspace
 from plait.runtime.sampler import Sampler
 from plait.runtime.scoring import score
@@ -25,9 +27,6 @@ from plait.runtime.stores.mover import Mover
 from plait.runtime.transfer import download, upload
 from plait.scheduler.plan import Logprobs, Masks, Plan, StepResult
 from plait.scheduler.speculation import MAX_VERIFIED_TOKENS
-
-# Decode attention aims for this many programs on each multiprocessor.
-_PROGRAMS_PER_SM = 4
 
 
 class LocalExecutor:
@@ -62,6 +61,9 @@ class LocalExecutor:
         rows, head = limits.num_rows + 1, decoder.head
         longest = limits.max_seq_len + limits.extra_tokens(limits.max_seq_len, spec.page_size)
         self.sampler = Sampler(kernels, rows, len(head), self.device)
+        shape, topology, self.lanes = _attention_shape(decoder), settings.topology, None
+        if topology.domains > 1 and shape:
+            self.lanes = DomainLanes(arena, shape, topology.bound, topology.forced_batch)
         self._workspace = Workspace(
             decoder,
             kernels,
@@ -70,9 +72,11 @@ class LocalExecutor:
             logits=head.new_empty(max(w * n for w, n in self.max_rows.items()), len(head)),
             drafts=head.new_zeros(MAX_VERIFIED_TOKENS, dtype=torch.int32),
             outlooks=head.new_zeros(rows, head.shape[1]),
+            lanes=self.lanes,
         )
+        splits = wanted_splits(self.device, shape) if shape else 1
         self._inputs = Inputs(
-            limits.num_rows, self._count_splits(), bool(decoder.mtp), bool(limits.pruning)
+            limits.num_rows, splits, bool(decoder.mtp), bool(limits.pruning), self.lanes
         )
         decoder.bind_cache(arena.arrays)
 
@@ -112,6 +116,8 @@ class LocalExecutor:
         self.mover.close()
         self.arena.close()
         self.graphs = None
+        if self.lanes:
+            self.lanes.close()
         self.decoder.to_empty(device="meta")
         del self.sampler, self._workspace
         if self._stream:
@@ -156,7 +162,8 @@ class LocalExecutor:
     def _start(self, plan: Plan) -> tuple[Pass | None, Phases]:
         if self.graphs and plan.num_decodes == len(plan.rows):
             return None, self.graphs.load(plan)
-        sent, sparse = upload(self._inputs.of(plan), self.device), self.sparse
+        arrays = self._inputs.of(plan, fork=self._inputs.forks(plan))
+        sent, sparse = upload(arrays, self.device), self.sparse
         lengths, ends = plan.starts + plan.counts, np.cumsum(plan.counts)
         if isinstance(sparse, Rocket):
             pruned = [
@@ -191,9 +198,11 @@ class LocalExecutor:
             scores.append(score(own, self.decoder.head, following, alternatives, self.max_rows[1]))
         return scores
 
-    def _count_splits(self) -> int:
-        paged = [array for array in self.arena.spec.arrays if array.kind is Kind.PAGE]
-        if self.device.type == "cpu" or not paged:
-            return 8
-        processors = torch.cuda.get_device_properties(self.device).multi_processor_count
-        return max(1, _PROGRAMS_PER_SM * processors // paged[0].shape[0])
+
+def _attention_shape(decoder: Decoder) -> AttentionShape | None:
+    for layer in decoder.modules():
+        if isinstance(layer, Attention | LatentAttention):
+            keys, values, *_ = layer.cache_arrays()
+            heads = layer.heads if isinstance(layer, Attention) else layer.shape.heads
+            return AttentionShape.of(heads, keys, values)
+    return None

@@ -1,4 +1,4 @@
-"""CUDA graphs of the decode step, for each padded batch size and each width."""
+"""CUDA graphs of the decode step, for each padded batch size and width, forked and not."""
 
 import bisect
 import gc
@@ -36,35 +36,37 @@ class DecodeGraphs:
         self.sizes = {width: graph_sizes(most) for width, most in max_rows.items()}
         self._inputs, self._device = inputs, workspace.logits.device
         blank = {
-            (size, width): inputs.of(replace(Plan.empty(), width=width), size)
+            (size, width, fork): inputs.of(replace(Plan.empty(), width=width), size, fork)
             for width, sizes in self.sizes.items()
             for size in sizes
+            for fork in {False, bool(inputs.lanes and size >= inputs.lanes.min_batch)}
         }
         self._sent = workspace.page_table.new_empty(max(map(packed_size, blank.values())))
-        self._graphs: dict[tuple[int, int], Phases] = {}
+        self._graphs: dict[tuple[int, int, bool], Phases] = {}
         # Collecting an old engine frees GPU memory, which would break a capture.
         gc.collect()
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device)
         stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(stream):
             # Largest first, so that the others fit in its memory.
-            for size, width in sorted(blank, key=lambda shape: -shape[0] * shape[1]):
-                sent = upload(blank[size, width], self._device, self._sent)
+            for shape in sorted(blank, key=lambda shape: -shape[0] * shape[1]):
+                width, sent = shape[1], upload(blank[shape], self._device, self._sent)
                 # Compiling and cuBLAS's set-up cannot happen during a capture.
                 own = start_pass(sent, width)
                 for phase in workspace.phases(width):
                     getattr(own, phase)()
-                own, self._graphs[size, width] = start_pass(sent, width), {}
+                own, self._graphs[shape] = start_pass(sent, width), {}
                 for phase in workspace.phases(width):
                     graph = torch.cuda.CUDAGraph()
                     graph.capture_begin(pool, capture_error_mode="thread_local")
                     getattr(own, phase)()
                     graph.capture_end()
-                    self._graphs[size, width][phase] = graph.replay
+                    self._graphs[shape][phase] = graph.replay
         stream.synchronize()
 
     def load(self, plan: Plan) -> Phases:
         sizes = self.sizes[plan.width]
         size = sizes[bisect.bisect_left(sizes, plan.num_decodes)]
-        upload(self._inputs.of(plan, size - plan.num_decodes), self._device, self._sent)
-        return self._graphs[size, plan.width]
+        fork = self._inputs.forks(plan)
+        upload(self._inputs.of(plan, size - plan.num_decodes, fork), self._device, self._sent)
+        return self._graphs[size, plan.width, fork]

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from plait.cache.pool import NO_IDS
 from plait.cache.spec import Ints
-from plait.kernels.layout import plan_decodes, plan_layout
+from plait.kernels.layout import Splitting, plan_decodes, plan_layout
+from plait.runtime.lanes import DomainLanes
 from plait.scheduler.plan import Plan
 
 Arrays = dict[str, NDArray[Any]]
@@ -21,9 +23,23 @@ class Inputs:
     wanted_splits: int
     drafts_on_device: bool
     prunes: bool
+    lanes: DomainLanes | None = None
 
-    def of(self, plan: Plan, padding: int = 0) -> Arrays:
+    def forks(self, plan: Plan) -> bool:
+        if self.lanes is None or plan.domains is None:
+            return False
+        decodes = slice(plan.num_decodes)
+        lengths = plan.starts[decodes] - plan.dropped[decodes] + 1
+        return self.lanes.pays(lengths, plan.domains[decodes])
+
+    def of(self, plan: Plan, padding: int = 0, fork: bool = False) -> Arrays:
         """Only a plan of decodes alone may be padded."""
+
+        def splitting(width: int) -> Splitting:
+            if not (fork and self.lanes):
+                return Splitting(self.wanted_splits)
+            domains = padded(NO_IDS if plan.domains is None else plan.domains[: plan.num_decodes])
+            return Splitting(self.lanes.wanted_splits, domains.repeat(width), self.lanes.count)
 
         def padded(array: Ints, fill: int = 0) -> Ints:
             return np.concatenate([array, np.full(padding, fill, np.int32)]) if padding else array
@@ -36,7 +52,7 @@ class Inputs:
             "targets": padded(plan.targets),
         }
         if width > 1 and self.drafts_on_device:
-            one_each = {"positions": starts} | plan_decodes(starts + 1, self.wanted_splits)
+            one_each = {"positions": starts} | plan_decodes(starts + 1, splitting(1))
             one_each |= {"rotations_at": starts + dropped} if self.prunes else {}
             arrays |= {f"draft_{name}": array for name, array in one_each.items()}
         if width > 1:
@@ -44,7 +60,7 @@ class Inputs:
             rows, starts = rows.repeat(width), (starts[:, None] + np.arange(width)).ravel()
         num_decodes = (plan.num_decodes + padding) * width
         arrays |= plan_layout(
-            rows, starts, plan.counts, plan.snapshots, num_decodes, self.wanted_splits
+            rows, starts, plan.counts, plan.snapshots, num_decodes, splitting(width)
         )
         if self.prunes:
             arrays["rotations_at"] = arrays["positions"] + dropped.repeat(

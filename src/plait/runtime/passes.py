@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from plait.kernels.interface import Kernels
-from plait.kernels.layout import Layout
+from plait.kernels.layout import Lanes, Layout
 from plait.layers.base import Step
 from plait.layers.sparse import Sparse
 from plait.models.decoder import Decoder
@@ -28,6 +28,7 @@ class Workspace:
     drafts: Tensor
     outlooks: Tensor
     """For each row, the MTP head's output at its latest token, which gives its next draft."""
+    lanes: Lanes | None
 
     def phases(self, width: int) -> list[Phase]:
         """Sampling comes after "forward"."""
@@ -62,8 +63,11 @@ class Pass:
             for name in sent
             if name.startswith("draft_")
         }
-        num_decodes = len(sent["split_offsets"]) - 1
-        layout = Layout(workspace.page_table, num_decodes, longest, **fields, width=width)
+        num_decodes = (len(self._rows) - len(sent["token_offsets"]) + 1) * width
+        lanes = workspace.lanes if len(sent["splits"]) > 1 else None
+        layout = Layout(
+            workspace.page_table, num_decodes, longest, **fields, width=width, lanes=lanes
+        )
         self._step = Step(workspace.kernels, layout, sparse, [])
 
     def draft(self) -> None:

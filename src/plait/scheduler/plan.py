@@ -82,6 +82,8 @@ class Plan:
     scorings: list[Scoring] = field(default_factory=list)
     pruned: list[int] = field(default_factory=list)
     """Sequences whose best tokens this step copies to the pages that follow their own."""
+    domains: Ints | None = None
+    """Of each sequence, if there is more than one."""
 
     @classmethod
     def empty(cls) -> "Plan":

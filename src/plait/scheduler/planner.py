@@ -81,6 +81,7 @@ class Planner:
             drafts=decodes.drafts,
             scorings=scorings,
             pruned=pruned,
+            domains=table.domains[rows] if cache.memory.domains.count > 1 else None,
         )
 
     def _table_updates(self) -> Ints:

@@ -41,3 +41,5 @@ class Request:
     """What the reply must match, in llguidance's form."""
     prompt_logprobs: int | None = None
     """Score the prompt too, with this many alternatives. That takes computing all of it."""
+    group: int | None = None
+    """The same for all replies to one prompt, which then run where its KV is."""

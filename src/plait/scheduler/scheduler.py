@@ -214,12 +214,15 @@ class Scheduler:
         table = self._rows
         while not self._drafts_in_flight:
             rows = np.flatnonzero(table.decoding & (table.computed < table.max_length - 1))
-            if self._add_pages(rows[table.computed[rows] == table.room[rows]]):
+            short = rows[table.computed[rows] == table.room[rows]]
+            if self._add_pages(short):
                 return rows
             # That may free memory, and a preempted request must know all its tokens.
             if self._plans_in_flight or self.cache.transfers_in_flight:
                 return None
-            self._preempt(next(reversed(self._running.values())))
+            growing = [self._running[key].lease for key in table.request_ids[short].tolist()]
+            newest_first = reversed(self._running.values())
+            self._preempt(next(r for r in newest_first if self.cache.blocks(r.lease, growing)))
         return None
 
     def _add_pages(self, rows: Ints) -> bool:
@@ -297,6 +300,7 @@ class Scheduler:
             hints = (*request.hints, length - pruning.window) if pruning else request.hints
             reuse = request.prompt_logprobs is None
             sequence.lease = self.cache.open(sequence.tokens, request.salt, hints, reuse=reuse)
+            sequence.lease.group = request.group
         lease = sequence.lease
         if self.limits.pruning:
             lease.exact_length = max(length, self.limits.pruning.kept_tokens)

@@ -44,6 +44,7 @@ class Rows:
         self.max_length = np.zeros(num_rows, np.int32)
         self.room = np.zeros(num_rows, np.int32)
         self.dropped = np.zeros(num_rows, np.int32)
+        self.domains = np.zeros(num_rows, np.int32)
         self.states = np.zeros(num_rows, np.intp)
         self.stop_ids = np.zeros((num_rows, MAX_STOP_IDS), np.int32)
         self.most_stop_ids = 0
@@ -60,7 +61,7 @@ class Rows:
         self.computed[row], self.known[row] = lease.hit_length, len(sequence.tokens)
         self.max_length[row], self.dropped[row] = sequence.max_length, 0
         self.states[row] = lease.state[0] if len(lease.state) else 0
-        self.stop_ids[row] = -1
+        self.domains[row], self.stop_ids[row] = lease.domain, -1
         self.stop_ids[row, : len(request.sampling.stop_ids)] = request.sampling.stop_ids
         self.most_stop_ids = max(self.most_stop_ids, len(request.sampling.stop_ids))
         self.set_room(row, lease.room)

@@ -32,12 +32,11 @@ class _JumpingScheduler(Scheduler):
         if self._prefilling or self.cache.transfers_in_flight or not len(rows):
             return
         steps = int((table.max_length - table.known)[rows].min()) - 1
-        size, has_pages = self.cache.spec.page_size, bool(self.cache.spec.kv_bytes_per_token)
+        memory, size = self.cache.memory, self.cache.spec.page_size
+        spare = [memory.spare_pages(domain) for domain in range(memory.domains.count)]
         while steps > 0:
             missing = np.maximum(table.computed[rows] + steps - table.room[rows], 0)
-            if self.cache.memory.fits_beside_active(
-                int((-(-missing // size)).sum()) * has_pages, 0
-            ):
+            if (np.bincount(table.domains[rows], -(-missing // size), len(spare)) <= spare).all():
                 break
             steps //= 2
         for running in self._running.values() if steps > 0 else ():

@@ -17,6 +17,7 @@ MIN_GAIN_TOKENS = 16
 _MAX_INNER_POINTS = 8
 # One conversation can use a point this often, by retrying. More means many conversations.
 _PRIVATE_USES = 2
+_COMMON_USES = 8
 _ADDED_TOKEN_EDGES = (512, 2048, 8192)
 
 
@@ -27,6 +28,8 @@ class Policy:
     """Also snapshot prompts at every multiple of this."""
     snapshot_offsets: tuple[int, ...] = ()
     """And at these positions; a negative one counts from the prompt's end."""
+    placement: Literal["prefix", "round_robin", "round_robin_without_copies"] = "prefix"
+    """Among domains. The last two are there to be compared with."""
 
 
 @dataclass(eq=False, slots=True)
@@ -43,6 +46,8 @@ class Visit:
     reply_role: Role = Role.REPLY
     shared_length: int = 0
     """A prefix that many conversations pay for together."""
+    common_length: int = 0
+    """A prefix that so many use that every domain should have it."""
     points: dict[int, Point] = field(default_factory=dict)
     """By position."""
     claimed: list[Point] = field(default_factory=list)
@@ -81,6 +86,8 @@ class Demand:
                 self._hold(visit, point)
                 if point.uses > _PRIVATE_USES:
                     visit.shared_length = point.position
+                if point.uses >= _COMMON_USES:
+                    visit.common_length = point.position
         continues = bool(found) and self._resume(visit, found[-1])
         if seen >= (found[-1].position if found else 0) + MIN_GAIN_TOKENS:
             # Leaving the last reply midway is no sign that anyone else will.

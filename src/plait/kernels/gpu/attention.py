@@ -10,9 +10,11 @@ from torch import Tensor
 from plait.kernels.gpu.matmul import dot, padded
 from plait.kernels.gpu.screening import bars_for, needed_tiles, own_list, query_block
 from plait.kernels.gpu.selection import decode_selected
-from plait.kernels.gpu.softmax import empty_partials, fold, merge_splits, split_span
+from plait.kernels.gpu.softmax import fold, run_splits, split_span
 from plait.kernels.interface import KvPages, Selection, Skipping
 from plait.kernels.layout import QUERY_TILE_TOKENS, Layout, attention_tiles
+
+DECODE_LAUNCH = {"num_warps": 4, "num_stages": 3}
 
 
 @triton.jit
@@ -57,17 +59,17 @@ def _attend(
 
 @triton.jit(do_not_specialize=["table_stride"])
 def _decode_splits(
-    query, keys, values, partials, log_weights, page_table, rows, positions,
-    split_offsets, split_owners, tiles, log_factor, scale, page_stride, table_stride,
+    splits, partials, log_weights, query, keys, values, gate, out, page_table, rows, positions,
+    tiles, log_factor, scale, page_stride, table_stride, gate_token_stride, gate_head_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     TILE: tl.constexpr, BLOCK_GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    split, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    owner = tl.load(split_owners + split)
+    split, kv_head = splits + tl.program_id(0) // KV_HEADS * 4, tl.program_id(0) % KV_HEADS
+    owner = tl.load(split)
     if owner < 0:
         return
     length = tl.load(positions + owner) + 1
-    begin, end = split_span(split, split_offsets + owner, length, 1)
+    begin, end, row = split_span(split, length, 1)
     if tiles is not None:
         tl.atomic_add(tiles, tl.cdiv(end - begin, TILE), sem="relaxed")
 
@@ -83,9 +85,15 @@ def _decode_splits(
         begin, end, bars_for(log_factor, length, real), tiles, True, False, KV_HEADS * SIZE, SIZE,
         PAGE, TILE,
     )  # fmt: skip
-    at = split * HEADS + heads
-    tl.store(partials + at[:, None] * SIZE + columns, total / weight[:, None], inside)
-    tl.store(log_weights + at, peak + tl.log2(weight), real)
+    total /= weight[:, None]
+    if row >= 0:
+        tl.store(partials + (row * HEADS + heads[:, None]) * SIZE + columns, total, inside)
+        tl.store(log_weights + row * HEADS + heads, peak + tl.log2(weight), real)
+    else:
+        if gate is not None:
+            gates = gate + owner * gate_token_stride + heads[:, None] * gate_head_stride + columns
+            total *= tl.sigmoid(tl.load(gates, inside).to(tl.float32))
+        tl.store(out + (owner * HEADS + heads[:, None]) * SIZE + columns, total, inside)
 
 
 @triton.jit(do_not_specialize=["table_stride", "list_stride"])
@@ -157,14 +165,15 @@ def paged_attention(
     if layout.num_decodes and isinstance(sparsity, Selection):
         decode_selected(query, pages, scale, gate, layout, sparsity, out)
     elif layout.num_decodes:
-        partials = empty_partials(out, layout)
         skips = (skipping.tiles, _log2(skipping.decode)) if skipping else (None, 0.0)
-        _decode_splits[(len(layout.split_owners) * kv_heads,)](
-            query, *pages, *partials, *where, layout.split_offsets, layout.split_owners,
-            *skips, *strides, *shape, padded(heads // kv_heads), block,
-            num_warps=4, num_stages=3,
-        )  # fmt: skip
-        merge_splits(*partials, gate, out, layout)
+
+        def attend(splits: Tensor, *results: Tensor) -> None:
+            _decode_splits[(len(splits) * kv_heads,)](
+                splits, *results, query, *pages, gate, out, *where, *skips, *strides,
+                *gate_strides, *shape, padded(heads // kv_heads), block, **DECODE_LAUNCH,
+            )  # fmt: skip
+
+        run_splits(attend, gate, out, layout)
     if layout.num_prefills:
         lists, list_stride = None, 0
         if skipping:

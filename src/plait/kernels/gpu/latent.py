@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from plait.kernels.gpu.matmul import dot, padded
-from plait.kernels.gpu.softmax import empty_partials, fold, merge_splits, split_span
+from plait.kernels.gpu.softmax import fold, run_splits, split_span
 from plait.kernels.interface import KvPages
 from plait.kernels.layout import Layout
 
@@ -19,31 +19,30 @@ _MIN_SPLIT_UNITS = 4
 
 @triton.jit(do_not_specialize=["num_decodes", "table_stride"])
 def _attend(
-    query, latent_query, keys, values, out, log_weights, page_table, rows, positions,
-    split_offsets, split_owners, num_decodes, scale, page_stride, table_stride,
+    splits, partials, log_weights, query, latent_query, keys, values, out, page_table, rows,
+    positions, num_decodes, scale, page_stride, table_stride,
     HEADS: tl.constexpr, KEY: tl.constexpr, RANK: tl.constexpr, PAGE: tl.constexpr,
     MIN_UNITS: tl.constexpr, BLOCK_HEADS: tl.constexpr, TILE: tl.constexpr, BLOCK_KEY: tl.constexpr,
     BLOCK_RANK: tl.constexpr, chosen, CHOSEN: tl.constexpr,
 ):  # fmt: skip
-    """One split of a decode; or, without `log_weights`, the whole context of a later token.
+    """One split of a decode; or, without `splits`, the whole context of a later token.
 
     With `chosen`, that context is the token's own list of positions.
     """
     blocks: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     index = tl.program_id(0) // blocks
     heads = tl.program_id(0) % blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
-    if log_weights is None:
-        index += num_decodes
-        token = index
+    if splits is None:
+        token = index + num_decodes
         begin, end = 0, tl.load(positions + token) + 1
         if chosen is not None:
             end = tl.minimum(end, CHOSEN)
     else:
-        token = tl.load(split_owners + index)
+        token = tl.load(splits + 4 * index)
         if token < 0:
             return
         length = tl.load(positions + token) + 1
-        begin, end = split_span(index, split_offsets + token, length, MIN_UNITS)
+        begin, end, row = split_span(splits + 4 * index, length, MIN_UNITS)
         if begin >= end:
             return
 
@@ -70,10 +69,14 @@ def _attend(
         scores = dot(latent_queries, tl.trans(latent), dot(queries, tl.trans(key)))
         scores = tl.where(seen[None, :], scores, -float("inf"))
         total, weight, peak = fold(total, weight, peak, scores, scale, latent)
-    at = index.to(tl.int64) * HEADS + heads
-    tl.store(out + at[:, None] * RANK + ls, total / weight[:, None], real & (ls < RANK))
-    if log_weights is not None:
-        tl.store(log_weights + at, peak + tl.log2(weight), heads < HEADS)
+    total /= weight[:, None]
+    if splits is not None:  # noqa: SIM102 (only this test is made when compiling)
+        if row >= 0:
+            at = row * HEADS + heads
+            tl.store(partials + at[:, None] * RANK + ls, total, real & (ls < RANK))
+            tl.store(log_weights + at, peak + tl.log2(weight), heads < HEADS)
+            return
+    tl.store(out + own * RANK + ls, total, real & (ls < RANK))
 
 
 def _suits_hopper_kernel(pages: KvPages) -> bool:
@@ -109,19 +112,17 @@ def latent_attention(
 
         kernel, blocking = latent_hopper.attend, [64]
 
-    def attend(count: int, results: Tensor, log_weights: Tensor | None) -> None:
+    def attend(splits: Tensor | None, *results: Tensor | None) -> None:
+        count = tokens - num_split if splits is None else len(splits)
         kernel[(count * triton.cdiv(heads, blocking[0]),)](
-            query, latent_query, *pages, results, log_weights, layout.page_table, layout.rows,
-            layout.positions, layout.split_offsets, layout.split_owners, num_split,
-            scale * math.log2(math.e), pages.keys.stride(0), layout.page_table.stride(0),
-            heads, key_size, rank, page_size, _MIN_SPLIT_UNITS, *blocking,
-            num_warps=8, num_stages=1 if wide else 3,
+            splits, *results, query, latent_query, *pages, out, layout.page_table, layout.rows,
+            layout.positions, num_split, scale * math.log2(math.e), pages.keys.stride(0),
+            layout.page_table.stride(0), heads, key_size, rank, page_size, _MIN_SPLIT_UNITS,
+            *blocking, num_warps=8, num_stages=1 if wide else 3,
         )  # fmt: skip
 
     if num_split:
-        partials = empty_partials(out, layout)
-        attend(len(layout.split_owners), *partials)
-        merge_splits(*partials, None, out, layout, _MIN_SPLIT_UNITS)
+        run_splits(attend, None, out, layout, _MIN_SPLIT_UNITS)
     if tokens > num_split:
-        attend(tokens - num_split, out, None)
+        attend(None, None, None)
     return out

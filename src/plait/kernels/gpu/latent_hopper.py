@@ -24,23 +24,22 @@ def _start_copy(tile, first_row, count: gl.tensor):
 
 @gluon.jit(do_not_specialize=["num_decodes", "table_stride"])
 def attend(
-    query, latent_query, keys, values, out, log_weights, page_table, rows, positions,
-    split_offsets, split_owners, num_decodes, scale, page_stride, table_stride,
+    splits, partials, log_weights, query, latent_query, keys, values, out, page_table, rows,
+    positions, num_decodes, scale, page_stride, table_stride,
     HEADS: gl.constexpr, KEY: gl.constexpr, RANK: gl.constexpr, PAGE: gl.constexpr,
     MIN_UNITS: gl.constexpr, BLOCK_HEADS: gl.constexpr,
 ):  # fmt: skip
     blocks: gl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     index, first_head = gl.program_id(0) // blocks, gl.program_id(0) % blocks * BLOCK_HEADS
-    if log_weights is None:
-        index += num_decodes
-        token = index
+    if splits is None:
+        token = index + num_decodes
         begin, end = 0, gl.load(positions + token) + 1
     else:
-        token = gl.load(split_owners + index)
+        token = gl.load(splits + 4 * index)
         if token < 0:
             return
         length = gl.load(positions + token) + 1
-        begin, end = split_span(index, split_offsets + token, length, MIN_UNITS)
+        begin, end, row = split_span(splits + 4 * index, length, MIN_UNITS)
         if begin >= end:
             return
 
@@ -101,13 +100,15 @@ def attend(
 
     weight = gl.convert_layout(gl.sum(weights, 1), by_head)
     heads = first_head + gl.arange(0, BLOCK_HEADS, by_head)
-    at, columns = (
-        index.to(gl.int64) * HEADS + heads,
-        gl.arange(0, RANK, gl.SliceLayout(0, by_column)),
-    )
-    result = (total * (1 / weight)[:, None]).to(out.dtype.element_ty)
-    gl.store(out + at[:, None] * RANK + columns[None, :], result, (heads < HEADS)[:, None])
-    if log_weights is not None:
-        gl.store(
-            log_weights + at, gl.convert_layout(peak, by_head) + gl.log2(weight), heads < HEADS
-        )
+    columns = gl.arange(0, RANK, gl.SliceLayout(0, by_column))[None, :]
+    total, real = total * (1 / weight)[:, None], heads < HEADS
+    if splits is not None:  # noqa: SIM102 (only this test is made when compiling)
+        if row >= 0:
+            logs = gl.convert_layout(peak, by_head) + gl.log2(weight)
+            gl.store(
+                partials + (row * HEADS + heads)[:, None] * RANK + columns, total, real[:, None]
+            )
+            gl.store(log_weights + row * HEADS + heads, logs, real)
+            return
+    at = token.to(gl.int64) * HEADS + heads
+    gl.store(out + at[:, None] * RANK + columns, total.to(dtype), real[:, None])

@@ -1,12 +1,14 @@
 """What attention kernels share: a running softmax in base 2, and splits of a decode's context."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from plait.kernels.gpu.matmul import dot, padded
-from plait.kernels.layout import SPLIT_UNIT_TOKENS, Layout
+from plait.kernels.layout import SPLIT_UNIT_TOKENS, Layout, partial_rows
 
 _UNIT = tl.constexpr(SPLIT_UNIT_TOKENS)
 
@@ -22,32 +24,34 @@ def fold(total, weight, peak, scores, scale, values):
 
 
 @triton.jit
-def _used_splits(own_offsets, length, MIN_UNITS: tl.constexpr):
-    planned = tl.load(own_offsets + 1) - tl.load(own_offsets)
+def _used_splits(planned, length, MIN_UNITS: tl.constexpr):
     return tl.minimum(planned, (length + MIN_UNITS * _UNIT - 1) // (MIN_UNITS * _UNIT))
 
 
 @triton.jit
-def split_span(split, own_offsets, length, MIN_UNITS: tl.constexpr):
-    """Where a split begins and ends. `own_offsets` points at its owner's `split_offsets`.
+def split_span(split, length, MIN_UNITS: tl.constexpr):
+    """Where the entry `split` begins and ends, and its workspace row: -1 if it is the only one.
 
     If the planned splits are shorter than `MIN_UNITS`, fewer are used and the last are empty.
     """
-    first_split, num_splits = tl.load(own_offsets), _used_splits(own_offsets, length, MIN_UNITS)
-    units = (length + _UNIT - 1) // _UNIT
-    begin = (split - first_split) * units // num_splits * _UNIT
-    return begin, tl.minimum((split - first_split + 1) * units // num_splits * _UNIT, length)
+    place, planned, row = tl.load(split + 1), tl.load(split + 2), tl.load(split + 3)
+    count, units = _used_splits(planned, length, MIN_UNITS), (length + _UNIT - 1) // _UNIT
+    end = tl.minimum((place + 1) * units // count * _UNIT, length)
+    return place * units // count * _UNIT, end, tl.where(planned > 1, row, -1)
 
 
 @triton.jit
 def _merge_splits(
-    partials, log_weights, gate, out, split_offsets, positions, gate_token_stride, gate_head_stride,
+    partials, log_weights, gate, out, merges, positions, gate_token_stride, gate_head_stride,
     MIN_UNITS: tl.constexpr,
     HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    token, head, columns = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
-    begin = tl.load(split_offsets + token)
-    end = begin + _used_splits(split_offsets + token, tl.load(positions + token) + 1, MIN_UNITS)
+    merge, head = merges + 4 * tl.program_id(0), tl.program_id(1)
+    token, planned, begin = tl.load(merge), tl.load(merge + 2), tl.load(merge + 3)
+    if token < 0:
+        return
+    columns = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    end = begin + _used_splits(planned, tl.load(positions + token) + 1, MIN_UNITS)
     total, weight, peak = tl.zeros([BLOCK], tl.float32), 0.0, -float("inf")
     for first in range(begin, end, BLOCK_SPLITS):
         splits = first + tl.arange(0, BLOCK_SPLITS)
@@ -66,24 +70,29 @@ def _merge_splits(
     tl.store(out + (token * HEADS + head) * SIZE + columns, total, columns < SIZE)
 
 
-def empty_partials(out: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
-    """Room for each split's result, and for the logarithm of its weight."""
-    shape = len(layout.split_owners), *out.shape[1:]
-    return out.new_empty(shape, dtype=torch.float32), out.new_empty(shape[:2], dtype=torch.float32)
-
-
-def merge_splits(
-    partials: Tensor,
-    log_weights: Tensor,
+def run_splits(
+    attend: Callable[[Tensor, Tensor, Tensor], object],
     gate: Tensor | None,
     out: Tensor,
     layout: Layout,
     min_units: int = 1,
 ) -> None:
-    _, heads, size = out.shape
-    gate_strides = (0, 0) if gate is None else gate.stride()[:2]
-    block_splits = 16 if size <= 256 else 4
-    _merge_splits[layout.num_decodes, heads](
-        partials, log_weights, gate, out, layout.split_offsets, layout.positions, *gate_strides,
-        min_units, heads, size, block_splits, padded(size),
-    )  # fmt: skip
+    """`attend` takes a lane's splits, room for their results, and room for their log weights."""
+    (_, heads, size), wanted = out.shape, layout.splits.shape[1] - layout.num_decodes
+    rows, gate_strides = partial_rows(wanted) * heads, (0, 0) if gate is None else gate.stride()[:2]
+    # A few decodes have many splits each, which one program would take too long over.
+    block_splits, block = (128, 32) if wanted > 16 * layout.num_decodes else (16, 256)
+    block = min(block, padded(size))
+
+    def run(lane: int, workspace: Tensor) -> None:
+        results = workspace[: rows * size], workspace[rows * size :]
+        attend(layout.splits[lane], *results)
+        _merge_splits[layout.merges.shape[1], heads, triton.cdiv(size, block)](
+            *results, gate, out, layout.merges[lane], layout.positions, *gate_strides, min_units,
+            heads, size, block_splits, block,
+        )  # fmt: skip
+
+    if layout.lanes:
+        layout.lanes.fork(run)
+    else:
+        run(0, out.new_empty(rows * (size + 1), dtype=torch.float32))

@@ -150,7 +150,7 @@ def _attend_sparsely(
         if isinstance(sparsity, Selection):
             seen = sparse.selected(keys, sparsity.probes[token], sparsity)
         elif token < layout.num_decodes:
-            splits = int(layout.split_offsets[token + 1] - layout.split_offsets[token])
+            splits = layout.count_splits(token)
             seen = sparse.unskipped_in_decode(scores[:, :, 0], sparsity, tile, splits)
         else:
             seen = sparse.unskipped_in_prefill(scores.flatten(0, 1), sparsity, tile)

@@ -138,8 +138,7 @@ class Mover:
     def _rearrange(self, op: Copy | Partition) -> None:
         if isinstance(op, Partition):
             # A new budget maps everything afresh, which no copy may be in the middle of.
-            remaps = op.total_chunks * self._arena.chunk_bytes != self._arena.mapped_bytes
-            with self._slots_lock if remaps else contextlib.nullcontext():
+            with self._slots_lock if self._arena.remaps(op) else contextlib.nullcontext():
                 self._arena.apply(op)
             return
         if not (op.is_move and self._open):

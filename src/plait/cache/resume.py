@@ -1,0 +1,164 @@
+"""Starts a lease: finds its best hit, brings that to one domain, and takes the memory."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from plait.cache.device import Home
+from plait.cache.lease import Lease
+from plait.cache.ops import Copy
+from plait.cache.policy.demand import MIN_GAIN_TOKENS, Demand, Policy
+from plait.cache.policy.placement import Placement
+from plait.cache.policy.point import Role
+from plait.cache.pool import NO_IDS
+from plait.cache.spec import CacheSpec, Ints, Kind
+from plait.cache.tiers import Tiers
+from plait.cache.tree import Match
+
+# A request whose loads keep failing, or keep being evicted before it can start, computes instead.
+_MAX_LOADS = 4
+
+
+class Want(NamedTuple):
+    lease: Lease
+    tokens: Ints
+    num_pages: int
+    spare: tuple[int, int]
+    """Pages and states that must fit as well, in one domain."""
+    alone: bool
+    """Nothing else is held, so it must start."""
+
+
+def snapshot_of(match: Match) -> Ints:
+    return NO_IDS if match.node is None or match.node.snapshot is None else match.node.snapshot
+
+
+class Resumer:
+    def __init__(self, spec: CacheSpec, tiers: Tiers, demand: Demand, policy: Policy) -> None:
+        self._spec, self._tiers, self._demand = spec, tiers, demand
+        self._by_prefix = policy.placement == "prefix"
+        self._copies = policy.placement != "round_robin_without_copies"
+        self._device, (self._pages, self._states) = tiers.device, tiers.memory.pools
+        self._states_each = int(spec.state_bytes > 0)
+        self.placement = Placement(len(self._device.tiers))
+
+    def start(self, want: Want) -> Match | None:
+        """The hit that the lease now holds, or None if it has to wait."""
+        lease, trees = want.lease, [tier.tree for tier in self._device.tiers]
+        usable = want.tokens[: -lease.fresh_tokens] if lease.visit else NO_IDS
+        matches = [tree.match(usable, lease.salt) for tree in trees]
+        lengths = [match.length for match in matches]
+        best, spills = lengths.index(max(lengths)), self._device.outgrows_domain(want.num_pages)
+        pulls = self._pulls(lease, lengths)
+        homes = [Home(domain, spills) for domain in self.placement.order(pulls, lease.group)]
+        if len(lease.loads) < _MAX_LOADS and self._load(want, homes, matches):
+            return None
+        for home in homes:
+            match = matches[home.domain]
+            if match.length < matches[best].length and self._copies:
+                if spills or not self._copy_across(want, home, match, best, matches[best]):
+                    continue
+                # That may have evicted from any tree.
+                matches = [tree.match(usable, lease.salt) for tree in trees]
+                match = matches[home.domain]
+            if self._take(want, home, match):
+                self.placement.choose(home.domain, pulls, lease.group)
+                return match
+        return None
+
+    def _pulls(self, lease: Lease, lengths: list[int]) -> list[int]:
+        """A prefix that everyone shares pulls nowhere, or one domain would get them all."""
+        if not self._by_prefix or lease.visit is None:
+            return [0] * len(lengths)
+        least = lease.visit.common_length + self._spec.page_size
+        return [length if length >= least else 0 for length in lengths]
+
+    def _fits(self, want: Want, home: Home, shared: Ints, pages: int, states: int) -> bool:
+        """Whether `want` fits beside the pages that it shares, and these further ones."""
+        pages += want.num_pages - len(shared) + want.spare[Kind.PAGE]
+        states += self._states_each + want.spare[Kind.STATE]
+        return self._device.fits(home, pages, states, shared)
+
+    def _take(self, want: Want, home: Home, match: Match) -> bool:
+        lease, node, source = want.lease, match.node, snapshot_of(match)
+        found = self._device.tiers[home.domain].tree.pages_of(node, match.length)
+        num_whole = match.length // self._spec.page_size
+        shared, partial = found[:num_whole], found[num_whole:]
+        fits = self._fits(want, home, found, len(partial), sum(self._states.count_idle(source)))
+        if not fits and not want.alone:
+            return False
+        if node is not None and node.point is not None:
+            for tier in self._tiers.all:
+                tier.touch(node.point)
+        self._pages.lease(found)
+        self._states.lease(source)
+        if fits or node is None:
+            num_new = want.num_pages - len(shared)
+            new, lease.state = self._device.allocate(home, num_new, self._states_each)
+            if len(partial):
+                # Another sequence may be writing the rest of this page.
+                slots = self._pages.slot_of[partial], self._pages.slot_of[new[:1]]
+                self._tiers.ops.append(Copy(Kind.PAGE, *slots))
+                self._pages.unlease(partial)
+            lease.pages = np.concatenate([shared, new])
+        else:
+            # No room for copies of the snapshot and the last page: become their only holder.
+            self._device.clear()
+            self._states.lease(source)
+            lease.pages, lease.state = found, source
+        lease.source, lease.hit_length, lease.domain = source, match.length, home.domain
+        return True
+
+    def _whole_pages(self, home: Home, here: Match, length: int) -> Ints:
+        """Those that `home` already has of a prefix of `length` tokens."""
+        known = min(here.known_length, length) // self._spec.page_size * self._spec.page_size
+        return self._device.tiers[home.domain].tree.pages_of(here.known_node, known)
+
+    def _fits_with_prefix(self, want: Want, home: Home, shared: Ints) -> bool:
+        """The request must fit too, or a prefix brought for it would only be evicted again."""
+        return self._fits(want, home, shared, bool(self._pages.slot_bytes), self._states_each)
+
+    def _copy_across(self, want: Want, home: Home, here: Match, domain: int, there: Match) -> bool:
+        lease, shared = want.lease, self._whole_pages(home, here, there.length)
+        pages = self._device.tiers[domain].tree.pages_of(there.node, there.length)[len(shared) :]
+        # What a sequence spilled to `home` would need room there twice.
+        at_home = self._pages.by_domain(pages)[home.domain]
+        if len(at_home) or not self._fits_with_prefix(want, home, shared):
+            return False
+        assert lease.visit
+        prefix = want.tokens[: there.length]
+        self._pages.lease(shared)
+        pages, state = self._device.copy(home, pages, snapshot_of(there))
+        pages = np.concatenate([shared, pages])
+        point = self._demand.mark_end(lease.visit, prefix, Role.INNER)
+        self._device.tiers[home.domain].publish(point, prefix, lease.salt, pages, state)
+        self._pages.unlease(pages)
+        self._states.unlease(state)
+        return True
+
+    def _load(self, want: Want, homes: list[Home], matches: list[Match]) -> bool:
+        """Whether to wait for a better hit from a lower tier. Starts its load if there is room."""
+        lease, salt, have = want.lease, want.lease.salt, max(match.length for match in matches)
+        least = have + (MIN_GAIN_TOKENS if have else 1)
+        tier, there = self._tiers.best_below(want.tokens[: -lease.fresh_tokens], salt, least)
+        if tier is None or lease.visit is None:
+            return False
+        prefix = want.tokens[: there.length]
+        trip = self._tiers.traffic.load_of(prefix, salt)
+        if trip is None:
+            for home in homes:
+                shared = self._whole_pages(home, matches[home.domain], there.length)
+                if want.alone or self._fits_with_prefix(want, home, shared):
+                    break
+            else:
+                return True
+            keys = tier.tree.pages_of(there.node, there.length)[len(shared) :], snapshot_of(there)
+            self._pages.lease(shared)
+            new = self._device.allocate(home, len(keys[0]), self._states_each)
+            self._demand.mark_end(lease.visit, prefix, Role.INNER)
+            into = self._device.tiers[home.domain]
+            trip = self._tiers.traffic.load(tier, into, prefix, salt, shared, keys, new)
+            self.placement.choose(home.domain, [0] * len(homes))
+        lease.trip = trip
+        lease.loads.append((tier.name, have))
+        return True
