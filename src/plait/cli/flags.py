@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterable
+from typing import Any
 
 from plait.config.options import FIELDS, Options, choices_of, describe, is_switch, read_options
 from plait.sizes import parse_size
@@ -18,7 +19,10 @@ def add_options(
         parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
     group = parser.add_argument_group("options of the engine")
     without += () if serving else _SERVER_ONLY
-    _add_fields(group, (name for name in FIELDS if name not in without))
+    names = [name for name in FIELDS if name not in without]
+    _add_fields(group, names)
+    # A command may have a flag of its own with the name of an option that it lacks.
+    parser.set_defaults(option_names=names)
     group.add_argument("--config", metavar="FILE", help="YAML with these options; flags beat it")
     group.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="beats flags and the file"
@@ -26,7 +30,7 @@ def add_options(
 
 
 def options_from(args: argparse.Namespace) -> Options:
-    given = {name: getattr(args, name, None) for name in FIELDS}
+    given = {name: getattr(args, name) for name in args.option_names}
     return read_options(given, args.config, args.set)
 
 
@@ -58,6 +62,11 @@ _SERVER_ONLY = (
     "api_key",
     "max_open_requests",
     "drain_seconds",
+    "role",
+    "prefill",
+    "peer_key",
+    "transport",
+    "transfer_timeout",
 )
 
 
@@ -69,4 +78,9 @@ def _add_fields(group: argparse._ArgumentGroup, names: Iterable[str]) -> None:
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
         else:
             metavar = "|".join(choices_of(name)) or (about.extra or {}).get("metavar")
-            group.add_argument(flag, metavar=metavar, help=text)
+            many: dict[str, Any] = {"action": "extend", "type": _words} if name == "prefill" else {}
+            group.add_argument(flag, metavar=metavar, help=text, **many)
+
+
+def _words(text: str) -> list[str]:
+    return text.split(",")

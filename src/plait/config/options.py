@@ -16,6 +16,7 @@ from plait.sizes import parse_size
 Count = Annotated[int, Meta(ge=1, le=2**30)]
 Bytes = Annotated[int, Meta(ge=1, le=2**60)]
 Text = Annotated[str, Meta(min_length=1)]
+Ranks = Annotated[int, Meta(ge=1, le=1024)]
 Drafts = Annotated[int, Meta(ge=1, le=15)]
 Factor = Annotated[float, Meta(ge=0, le=1e30)]
 DtypeOption = Literal["auto", "float32", "bfloat16", "float16"]
@@ -71,6 +72,24 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         _help("keep each request in one part of the device", metavar="N|auto"),
     ] = None
     fork_batch: Annotated[Count | None, _help("always fork attention from this batch on")] = None
+
+    tp: Annotated[Ranks, _help("ranks that share each layer")] = 1
+    pp: Annotated[Ranks | None, _help("pipeline stages")] = None
+    pp_partition: Annotated[tuple[Count, ...], _help("layers in each stage", metavar="N,...")] = ()
+    dp: Annotated[Ranks, _help("groups of ranks with requests of their own")] = 1
+    collectives: Annotated[
+        Literal["auto", "nccl", "gloo"], _help("with gloo, ranks may share a GPU")
+    ] = "auto"
+
+    role: Annotated[Literal["both", "prefill", "decode"], _help("in a disaggregated pair")] = "both"
+    prefill: Annotated[
+        tuple[Text, ...], _help("the only prefill workers to use", metavar="URL,...")
+    ] = ()
+    peer_key: Annotated[Text | None, _help("shared by workers (default: the API key)")] = None
+    transport: Annotated[Literal["tcp", "nixl"], _help("what a decode worker fetches by")] = "tcp"
+    transfer_timeout: Annotated[
+        float, Meta(gt=0, le=86400), _help("seconds until a fetch is given up")
+    ] = 60
 
     speculate: Annotated[Literal["mtp", "ngram"] | None, _help("what drafts tokens")] = None
     draft_tokens: Annotated[Drafts | None, _help("at most, in a step (default: 3)")] = None
@@ -143,8 +162,9 @@ def _converted(name: str, value: Any) -> Any:
         value = _SWITCH_WORDS.get(value.lower(), value)
     elif isinstance(value, os.PathLike):
         value = os.fspath(value)
-    elif name == "snapshot_offsets" and isinstance(value, str | int):
-        value = str(value).strip("[]").replace(",", " ").split()
+    elif name in ("snapshot_offsets", "pp_partition", "prefill") and isinstance(value, str | int):
+        # An IPv6 address has brackets of its own.
+        value = str(value).strip("" if name == "prefill" else "[]").replace(",", " ").split()
     elif name == "domains" and value != "auto":
         if not str(value).isdecimal():
             raise ValueError("give a count, or auto")
@@ -198,8 +218,8 @@ def _read_file(path: Path) -> dict[Any, Any]:
         raise ConfigError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(content, dict | None):
         raise ConfigError(f"{path} must hold `key: value` lines.")
-    # A blank means the default, which for this one option is a server that anyone may use.
-    for key in ("api_key", "api-key"):
+    # A blank means the default, which for these options is a server that anyone may use.
+    for key in ("api_key", "api-key", "peer_key", "peer-key"):
         if content and key in content and content[key] is None:
             raise ConfigError(f"{key} has no value in {path}. Give one, or remove the line.")
     return content or {}
