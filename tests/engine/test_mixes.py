@@ -18,7 +18,7 @@ def test_a_random_mix_of_features_changes_nothing(start, tiny, tmp_path, seed):
         overlap=rng.random() < 0.7,
         host_cache=rng.choice([0, "64MiB"]),
         snapshot_interval=rng.choice([None, 20]),
-    )
+    ) | rng.choice([{}, dict(domains=2, fork_batch=2)])
     model = with_mtp(tiny(family), tmp_path) if options["speculate"] == "mtp" else tiny(family)
     llm, histories = start(model, **options), [tokens(40)]
     for _ in range(3):

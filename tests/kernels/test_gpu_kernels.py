@@ -3,12 +3,14 @@
 import os
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
+from plait.bench.attention.pools import Heads, Pools
 from plait.kernels import gpu, reference
 from plait.kernels.interface import Routing
 from support.engines import assert_matches, greedy, tokens
@@ -108,6 +110,22 @@ def test_decode_attention_with_many_splits_and_unequal_lengths():
     query = gpu.rotate_and_store(*arguments)
     assert [case.layout.count_splits(decode) for decode in range(3)] == [21, 1, 2]
     compare("paged_attention", (query, arguments[5], 0.25, gate, case.layout), torch.float16)
+
+
+@pytest.mark.parametrize("domains", [[0, 1, 1, 1], [1, 1, 1, 1]], ids=["unequal", "one is empty"])
+@pytest.mark.parametrize("latent", [False, True])
+def test_attention_forked_onto_domains(latent, domains):
+    dtype, device = DTYPES[-1], torch.empty(0, device=DEVICE).device
+    with closing(Pools(Heads.mla(), gpu, device, 8 << 20, 2, False)) as pools:
+        case = Case(dtype, [900, 1, 70, 300], [(5, 3, [])], forked=(pools.lanes, domains))
+        if latent:
+            arguments, other = case.latent(*((64, 64, 512) if ON_GPU else (3, 16, 48)))
+            query = gpu.rotate_and_store(*arguments)
+            compare("latent_attention", (query, other, arguments[5], 0.1, case.layout), dtype)
+        else:
+            arguments, gate = case.attention(2, 1, 16, 16, True)
+            query = gpu.rotate_and_store(*arguments)
+            compare("paged_attention", (query, arguments[5], 0.25, gate, case.layout), dtype)
 
 
 @each_dtype

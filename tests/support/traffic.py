@@ -2,13 +2,14 @@
 
 import itertools
 import random
+from typing import NamedTuple
 
 import numpy as np
 
-from plait.cache import CacheArray, CacheManager, CacheSpec, Kind, Policy
+from plait.cache import CacheArray, CacheManager, CacheSpec, Domains, Kind, Policy
 from plait.scheduler.limits import Limits
 from plait.sim.replay import replay
-from plait.sim.workloads import Turn
+from plait.sim.workloads import Chats, Turn
 
 KV = CacheArray("kv", Kind.PAGE, (12288,), "bfloat16")
 HYBRID = CacheSpec((KV, CacheArray("state", Kind.STATE, (19_316_736,), "float32")))
@@ -88,3 +89,29 @@ def changing(count, seed=0):
 
 
 SHAPES = agents, chats, documents, news, bursts, changing
+
+
+class Placed(NamedTuple):
+    hit_percent: float
+    copied_mib: float
+    used_bytes: list[int]
+
+
+def place_chats(domains, placement, gib, concurrency):
+    """The chat workload in a shuffled order that keeps each chat's own."""
+    own = {}
+    for turn in Chats():
+        own.setdefault(turn.conversation, []).append(turn)
+    order = [chat for chat, turns in own.items() for _ in turns]
+    random.Random(0).shuffle(order)
+    budget_bytes, chunk_bytes = int(gib * 2**30), 2 << 20
+    layout, policy = (
+        Domains.over(HYBRID, domains, budget_bytes, chunk_bytes),
+        Policy(placement=placement),
+    )
+    cache = CacheManager(HYBRID, budget_bytes, chunk_bytes, policy=policy, domains=layout)
+    turns = [own[chat].pop(0) for chat in order]
+    reuse = replay(turns, cache, Limits(256, 8192, 262144), concurrency).follow_ups
+    cache.check()
+    used = [usage["kv_bytes"] + usage["state_bytes"] for usage in cache.domain_usage()]
+    return Placed(100 * reuse.cached / reuse.total, cache.tiers.device.copied_bytes / 2**20, used)

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
+from plait.bench.plots import save
 from plait.bench.report import Report
 from plait.cache import CacheManager, Reuse
 from plait.config.options import Options
 from plait.config.settings import make_cache, usual_granularity_bytes
-from plait.errors import ConfigError
 from plait.scheduler.limits import Limits
 from plait.sim.replay import replay
 from plait.sim.workloads import Workload
@@ -21,8 +21,6 @@ from plait.sizes import format_size
 
 if TYPE_CHECKING:
     from plait.runtime.design import Design
-
-_PLOT_TYPES = (".png", ".svg", ".pdf")
 
 
 def cache_for(design: Design, options: Options, budget_bytes: int) -> CacheManager:
@@ -67,14 +65,6 @@ def readable(run: Report) -> Report:
     return row | {"refused requests": run["refused"], "seconds": run["seconds"]}
 
 
-def check_plot(file: Path) -> None:
-    """Before the replay, which may take minutes."""
-    if file.suffix.lower() not in _PLOT_TYPES:
-        raise ConfigError(f"--plot writes {', '.join(_PLOT_TYPES)} files, not {file.name!r}.")
-    if not file.parent.is_dir():
-        raise ConfigError(f"--plot cannot write to {file}: there is no folder {file.parent}.")
-
-
 def plot(runs: list[Report], title: str, file: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -92,7 +82,4 @@ def plot(runs: list[Report], title: str, file: Path) -> None:
     axes.set(xlabel="Cache memory", ylabel="Prompt tokens, %", ylim=(0, 1.15 * seen + 1))
     axes.set_title(title, parse_math=False)
     axes.legend(loc="lower right")
-    try:
-        figure.savefig(file, dpi=120)
-    except OSError as error:
-        raise ConfigError(f"Cannot write {file}: {error.strerror}.") from error
+    save(figure, file)

@@ -8,6 +8,7 @@ import secrets
 import sys
 from typing import TYPE_CHECKING, Any
 
+from plait.cli import bench_attention
 from plait.cli.flags import add_options, options_from, positive, positives
 from plait.errors import ConfigError, PlaitError
 
@@ -68,7 +69,11 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     _add_serve_flags(serve)
     serve.set_defaults(run=_serve)
 
-    for parser in (engine, scheduler, drafts, reuse, serve):
+    attention = kinds.add_parser("attention", help="decode attention, with domains and without")
+    bench_attention.add_flags(attention)
+    attention.set_defaults(run=lambda args: _print(bench_attention.run(args), args))
+
+    for parser in (attention, engine, scheduler, drafts, reuse, serve):
         parser.add_argument("--json", action="store_true", help="one JSON object on stdout")
 
 

@@ -36,6 +36,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 def _replay(args: argparse.Namespace) -> None:
     from plait.bench import replay
+    from plait.bench.plots import check_plot
     from plait.bench.report import as_text
     from plait.sim.workloads import Chats, Trace
 
@@ -46,7 +47,7 @@ def _replay(args: argparse.Namespace) -> None:
     if not budgets:
         raise ConfigError("Give the budget to replay with, such as --cache-memory 16GiB,64GiB.")
     if args.plot:
-        replay.check_plot(args.plot)
+        check_plot(args.plot)
     workload = Chats() if args.trace == "chat" else Trace(Path(args.trace), args.block_tokens)
     from plait.config.checkpoint import Checkpoint
     from plait.runtime.design import design_engine

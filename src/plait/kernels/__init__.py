@@ -1,1 +1,14 @@
-"""Each operation twice, with one signature: `reference` in PyTorch and `gpu` in Triton."""
+"""Each operation twice: in PyTorch and in Triton, with one signature."""
+
+import torch
+
+from plait.kernels import reference
+from plait.kernels.interface import Kernels
+
+
+def kernels_for(device: torch.device) -> Kernels:
+    if device.type == "cpu":
+        return reference
+    from plait.kernels import gpu
+
+    return gpu

@@ -22,8 +22,8 @@ from plait.engine.messages import EngineInfo
 from plait.errors import ConfigError
 from plait.frontend.tokenizer import Tokenizer
 from plait.frontend.vocabulary import load_vocabulary
-from plait.kernels import reference
-from plait.kernels.interface import Kernels, Skipping
+from plait.kernels import kernels_for
+from plait.kernels.interface import Skipping
 from plait.layers.sparse import Rocket, SkipSoftmax
 from plait.models import loader
 from plait.models.registry import family_of
@@ -63,13 +63,10 @@ def build_engine(checkpoint: Checkpoint, options: Options) -> Built:
 
 def _start_executor(checkpoint: Checkpoint, options: Options, design: Design) -> LocalExecutor:
     decoder, limits = design.decoder, design.settings.limits
-    kernels: Kernels = reference
     device, free_bytes = torch.device("cpu"), usable_ram_bytes()
     total_bytes = free_bytes
     if design.precision.device == "cuda":
-        from plait.kernels import gpu
-
-        kernels, device = gpu, torch.device("cuda", torch.cuda.current_device())
+        device = torch.device("cuda", torch.cuda.current_device())
         torch.cuda.empty_cache()
         free_bytes, total_bytes = torch.cuda.mem_get_info(device)
     if decoder.weight_bytes > free_bytes:
@@ -89,7 +86,9 @@ def _start_executor(checkpoint: Checkpoint, options: Options, design: Design) ->
     domains = Domains.over(design.spec, topology.domains, total_bytes, unit)
     arena = Arena(design.spec, device, total_bytes, domains, topology.bound)
     try:
-        return LocalExecutor(decoder, kernels, arena, design.settings, _sparse(options, device))
+        return LocalExecutor(
+            decoder, kernels_for(device), arena, design.settings, _sparse(options, device)
+        )
     except BaseException:
         arena.close()
         raise

@@ -1,0 +1,52 @@
+"""FlashInfer on the same pages."""
+
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from plait.bench.attention.pools import PAGE_SIZE, Call, Cell, Pools
+
+
+class FlashInfer:
+    def __init__(self, device: torch.device) -> None:
+        self._workspace = torch.zeros(512 << 20, dtype=torch.uint8, device=device)
+
+    @staticmethod
+    def is_usable(device: torch.device) -> bool:
+        return device.type == "cuda" and find_spec("flashinfer") is not None
+
+    def calls(self, pools: Pools, cell: Cell, table: Tensor, queries: list[Tensor]) -> list[Call]:
+        """Raises whatever FlashInfer does for a shape or dtype that it lacks."""
+        plan = self._latent if pools.heads.latent else self._grouped
+        return [plan(pools, cell, own.flatten(), queries) for own in table]
+
+    def _grouped(self, pools: Pools, cell: Cell, slots: Tensor, queries: list[Tensor]) -> Call:
+        import flashinfer
+
+        peer = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+            self._workspace, "NHD", use_tensor_cores=True, backend="fa2"
+        )
+        offsets = torch.arange(cell.batch + 1, dtype=torch.int32) * cell.pages_each
+        last = torch.full((cell.batch,), (cell.context - 1) % PAGE_SIZE + 1, dtype=torch.int32)
+        shape = pools.heads.heads, *pools.heads.keys.shape, PAGE_SIZE
+        types = {"q_data_type": queries[0].dtype, "kv_data_type": pools.pages.keys.dtype}
+        peer.plan(offsets, slots, last, *shape, **types)
+        return partial(peer.run, queries[0], tuple(pools.pages))
+
+    def _latent(self, pools: Pools, cell: Cell, slots: Tensor, queries: list[Tensor]) -> Call:
+        from flashinfer.mla import BatchMLAPagedAttentionWrapper
+
+        peer = BatchMLAPagedAttentionWrapper(self._workspace, backend="fa3")
+        keys, latents = (array[:, :, 0] for array in pools.pages)
+        offsets = torch.arange(cell.batch + 1, dtype=torch.int32, device=slots.device)
+        where = (
+            offsets,
+            offsets * cell.pages_each,
+            slots,
+            torch.full_like(offsets[1:], cell.context),
+        )
+        shape = pools.heads.heads, latents.shape[2], keys.shape[2], PAGE_SIZE
+        peer.plan(*where, *shape, False, pools.heads.scale, queries[0].dtype, keys.dtype)
+        return partial(peer.run, queries[1], queries[0], latents, keys)
