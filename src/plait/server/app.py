@@ -18,7 +18,7 @@ from plait.server.metrics import Metrics
 from plait.server.protocol import ChatBody, CompletionBody, DetokenizeBody, ResizeBody, TokenizeBody
 from plait.server.request_log import RequestLog
 from plait.server.responses import ChatResponder, CompletionResponder, Json
-from plait.server.status import status_router
+from plait.server.status import PAGE_PATHS, status_router
 
 
 def make_app(llm: AsyncLLM, model_name: str) -> FastAPI:
@@ -28,8 +28,8 @@ def make_app(llm: AsyncLLM, model_name: str) -> FastAPI:
     install_error_handlers(app)
     service = Service(llm, Intake(llm), Metrics())
     if llm.options.api_key:
-        app.add_middleware(RequireKey, key=llm.options.api_key)
-    app.add_middleware(RequestLog, metrics=service.metrics)
+        app.add_middleware(RequireKey, key=llm.options.api_key, page_paths=PAGE_PATHS)
+    app.add_middleware(RequestLog, requests=service.metrics.requests)
     app.include_router(status_router(llm, model_name))
     maker, started = llm.maker, int(time.time())
 

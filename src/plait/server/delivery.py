@@ -1,6 +1,5 @@
 """Sends a generation to its client, and aborts it the moment the client goes."""
 
-import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator
@@ -15,21 +14,16 @@ from plait.errors import PlaitError
 from plait.frontend.async_llm import AsyncLLM
 from plait.frontend.generation import Generation, Open
 from plait.frontend.outputs import RequestOutput
+from plait.server.disconnect import until_client_leaves
 from plait.server.errors import error_body, response_for, status_of
+from plait.server.events import DONE, STREAM_HEADERS, event
 from plait.server.intake import Intake, lane_for
 from plait.server.metrics import Metrics
 from plait.server.protocol import GenerationBody
-from plait.server.request_log import CLIENT_LEFT, Record
-from plait.server.responses import Json, Responder
+from plait.server.request_log import Record
+from plait.server.responses import Responder
 
 Outputs = AsyncIterator[tuple[int, RequestOutput]]
-
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache"),
-    # Or nginx would hold the events back.
-    (b"x-accel-buffering", b"no"),
-]
 
 
 @dataclass(frozen=True)
@@ -37,10 +31,6 @@ class Service:
     llm: AsyncLLM
     intake: Intake
     metrics: Metrics
-
-
-def _event(content: Json) -> bytes:
-    return b"data: " + msgspec.json.encode(content) + b"\n\n"
 
 
 class Delivery(Response):
@@ -64,16 +54,8 @@ class Delivery(Response):
                 await self._deliver(scope, receive, send)
             except (PlaitError, HTTPException) as error:
                 await response_for(error)(scope, receive, send)
-            watcher.cancel()
 
-        async def watch() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            self._record.status = CLIENT_LEFT
-            delivery.cancel()
-
-        async with asyncio.TaskGroup() as tasks:
-            delivery, watcher = tasks.create_task(deliver()), tasks.create_task(watch())
+        await until_client_leaves(deliver(), receive, self._record)
         self._sum_up()
 
     @property
@@ -108,9 +90,9 @@ class Delivery(Response):
 
     async def _stream(self, outputs: Outputs, send: Send) -> None:
         def events() -> bytes:
-            return b"".join(map(_event, self._responder.chunks(index, output)))
+            return b"".join(map(event, self._responder.chunks(index, output)))
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         latest, ending = {}, b""
         try:
             async for index, output in outputs:
@@ -118,11 +100,11 @@ class Delivery(Response):
                 content = await run(events, "large") if self._scores else events()
                 await send({"type": "http.response.body", "body": content, "more_body": True})
             if self._body.stream_options and self._body.stream_options.include_usage:
-                ending = _event(self._responder.usage_chunk(latest.values()))
+                ending = event(self._responder.usage_chunk(latest.values()))
         except PlaitError as error:
             self._record.status = status_of(error)
-            ending = _event(error_body(status_of(error), str(error)))
-        await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+            ending = event(error_body(status_of(error), str(error)))
+        await send({"type": "http.response.body", "body": ending + DONE})
 
     def _time_token(self, one: Open) -> None:
         now, metrics = time.monotonic(), self._service.metrics

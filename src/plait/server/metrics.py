@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
@@ -15,15 +16,14 @@ _BUCKETS = [
 ]
 
 
+def seconds_histogram(name: str, about: str, registry: CollectorRegistry) -> Histogram:
+    return Histogram(f"plait_{name}_seconds", about, buckets=[*_BUCKETS, 1000], registry=registry)
+
+
 class Metrics:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
-
-        def seconds(name: str, about: str) -> Histogram:
-            return Histogram(
-                f"plait_{name}_seconds", about, buckets=[*_BUCKETS, 1000], registry=self._registry
-            )
-
+        seconds = partial(seconds_histogram, registry=self._registry)
         self.first_token = seconds("first_token", "From a request's arrival to its first token")
         self.inter_token = seconds("inter_token", "Between two tokens of one reply")
         self.duration = seconds("request", "From arrival to the end, for those that generated")

@@ -9,9 +9,8 @@ import time
 import uuid
 from dataclasses import dataclass, field
 
+from prometheus_client import Counter
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-
-from plait.server.metrics import Metrics
 
 logger = logging.getLogger("plait.requests")
 
@@ -31,8 +30,8 @@ class Record:
 
 
 class RequestLog:
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
+    def __init__(self, app: ASGIApp, requests: Counter) -> None:
+        self._app, self._requests = app, requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST":
@@ -51,7 +50,7 @@ class RequestLog:
         finally:
             # The path itself is the client's text.
             route, status = getattr(scope.get("route"), "path", "other"), record.status or 500
-            self._metrics.requests.labels(route, status).inc()
+            self._requests.labels(route, status).inc()
             total_ms = round((time.monotonic() - record.arrived) * 1e3)
             line = {"id": record.id, "route": route, "status": status, **record.figures}
             logger.info("%s total_ms=%d", " ".join(f"{k}={v}" for k, v in line.items()), total_ms)
