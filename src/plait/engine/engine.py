@@ -7,6 +7,8 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NoReturn, Protocol, cast, get_args
 
+import numpy as np
+
 from plait.cache.ops import Op, TierName, Transferred
 from plait.cache.pool import NO_IDS
 from plait.cache.spec import Ints
@@ -124,6 +126,10 @@ class Engine:
             "transfers": self.cache.transfers_in_flight,
             "max_request_tokens": scheduler.capacity.max_cached_len,
         }
+
+    def match_cache(self, prompts: list[bytes], salt: str) -> list[int]:
+        """How many tokens of each prompt, given as int32, could be resumed. Changes nothing."""
+        return [self.cache.match(np.frombuffer(prompt, np.int32), salt) for prompt in prompts]
 
     def clear_cache(self) -> dict[str, Any]:
         # Before the wait, so that queued writes are dropped; after it, for the loads that land.

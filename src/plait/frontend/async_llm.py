@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, Self
 
+from plait.cache.spec import Ints
 from plait.config.checkpoint import Checkpoint
 from plait.config.options import read_options
 from plait.engine import messages
@@ -215,6 +216,10 @@ class AsyncLLM:
     async def cache_stats(self) -> dict[str, Any]:
         """What `GET /v1/cache` gives."""
         return await self._call("cache_stats")
+
+    async def match_cache(self, prompts: Iterable[Ints], salt: str = "") -> list[int]:
+        """How many tokens of each prompt from `maker.tokens_of` could be resumed now."""
+        return await self._call("match_cache", [prompt.tobytes() for prompt in prompts], salt)
 
     async def clear_cache(self) -> dict[str, Any]:
         """Drop everything that no running request holds."""

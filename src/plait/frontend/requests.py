@@ -16,7 +16,7 @@ from plait.errors import CheckpointError, RequestError
 from plait.frontend.chat.grammar import reply_grammar
 from plait.frontend.chat.grammar_check import GrammarChecker
 from plait.frontend.chat.reply_parser import CALL, Expected
-from plait.frontend.chat.template import Chat, ChatTemplate
+from plait.frontend.chat.template import Chat, ChatTemplate, Rendered
 from plait.frontend.generation import Generation
 from plait.frontend.params import SamplingParams, check_number
 from plait.frontend.tokenizer import Tokenizer, check_text
@@ -36,7 +36,7 @@ _NEUTRAL: dict[str, Any] = {
     "frequency_penalty": 0.0,
     "repetition_penalty": 1.0,
 }
-_MAX_SALT_CHARACTERS = 1024
+_MAX_NAME_CHARACTERS = 1024
 # Below this, dividing by the temperature only turns rounding into randomness.
 _GREEDY_TEMPERATURE = 1e-5
 
@@ -51,6 +51,20 @@ def sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
     except RequestError as error:
         raise CheckpointError(f"In generation_config.json, {error}") from error
     return _NEUTRAL | defaults
+
+
+def checked_salt(salt: object) -> str:
+    return _checked_name(salt, "cache_salt")
+
+
+def _checked_name(name: object, param: str) -> str:
+    name = name or ""
+    if not isinstance(name, str) or len(name) > _MAX_NAME_CHARACTERS:
+        raise RequestError(
+            f"{param} must be a string of at most {_MAX_NAME_CHARACTERS} characters.", param
+        )
+    check_text(name, param)
+    return name
 
 
 class RequestMaker:
@@ -73,28 +87,36 @@ class RequestMaker:
             return self._checker
 
     def make(
-        self, prompt: Prompt | Chat, params: SamplingParams | None, salt: str | None
+        self,
+        prompt: Prompt | Chat,
+        params: SamplingParams | None,
+        salt: str | None,
+        conversation: str | None = None,
     ) -> Generation:
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise RequestError(f"sampling_params must be SamplingParams, not {params!r}.")
+        conversation = _checked_name(conversation, "conversation_id") or None
         if not isinstance(prompt, Chat):
-            return self._generation(prompt, params, salt, Expected())
+            return self._generation(_as_mapping(prompt), params, salt, conversation, Expected())
         rendered = self.template.render(prompt)
-        self.tokenizer.refuse_far_beyond(rendered.text, self.info.capacity.max_seq_len)
-        token_ids, hints = self.tokenizer.encode_chat(rendered.text, rendered.resume_offsets())
+        tokenized = self._tokenized(rendered)
         if rendered.forbids_calls and (call_id := self.tokenizer.token_id(CALL)) is not None:
             params = replace(params, logit_bias={**(params.logit_bias or {}), call_id: -100})
-        tokenized = {"prompt": rendered.text, "prompt_token_ids": token_ids, "hints": hints}
-        return self._generation(tokenized, params, salt, rendered.expected)
+        return self._generation(tokenized, params, salt, conversation, rendered.expected)
 
-    def _generation(
-        self, prompt: Prompt, params: SamplingParams, salt: str | None, expected: Expected
-    ) -> Generation:
-        if not isinstance(prompt, Mapping):
-            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-        for key in prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt", "hints"}:
-            raise RequestError(f"A prompt cannot have {key!r}.", "prompt")
+    def tokens_of(self, prompt: Prompt | Chat) -> Ints:
+        """The prompt that `make` would give the engine, with no grammar compiled."""
+        if isinstance(prompt, Chat):
+            prompt = self._tokenized(self.template.render(prompt))
+        return self._tokens(_as_mapping(prompt))
+
+    def _tokenized(self, rendered: Rendered) -> dict[str, Any]:
+        self.tokenizer.refuse_far_beyond(rendered.text, self.info.capacity.max_seq_len)
+        token_ids, hints = self.tokenizer.encode_chat(rendered.text, rendered.resume_offsets())
+        return {"prompt": rendered.text, "prompt_token_ids": token_ids, "hints": hints}
+
+    def _tokens(self, prompt: Mapping[str, Any]) -> Ints:
         text, given = prompt.get("prompt"), prompt.get("prompt_token_ids")
         if given is None and isinstance(text, str):
             self.tokenizer.refuse_far_beyond(text, self.info.capacity.max_seq_len)
@@ -102,13 +124,17 @@ class RequestMaker:
         tokens = self.token_array(given, "prompt")
         if not len(tokens):
             raise RequestError("The prompt is empty.", "prompt")
-        salt = prompt.get("cache_salt") or salt or ""
-        if not isinstance(salt, str) or len(salt) > _MAX_SALT_CHARACTERS:
-            raise RequestError(
-                f"cache_salt must be a string of at most {_MAX_SALT_CHARACTERS} characters.",
-                "cache_salt",
-            )
-        check_text(salt, "cache_salt")
+        return tokens
+
+    def _generation(
+        self,
+        prompt: Mapping[str, Any],
+        params: SamplingParams,
+        salt: str | None,
+        conversation: str | None,
+        expected: Expected,
+    ) -> Generation:
+        tokens, salt = self._tokens(prompt), checked_salt(prompt.get("cache_salt") or salt)
         max_tokens = None if params.max_tokens is None else max(1, int(params.max_tokens))
         self.info.capacity.max_length(len(tokens), max_tokens)
         sampling, hints = self._sampling(params), prompt.get("hints", ())
@@ -120,13 +146,14 @@ class RequestMaker:
         if params.json_schema is not None or (expected.use and expected.use.enforced):
             grammar = reply_grammar(self.grammar_checker(), expected, params.json_schema)
         shared = Request(0, tokens, max_tokens, sampling, salt, tuple(map(int, hints)), grammar)
+        shared = replace(shared, conversation=conversation)
         requests = [
             replace(shared, id=next(self._ids), sampling=replace(sampling, seed=seed))
             for seed in _seeds(params)
         ]
         if params.prompt_logprobs is not None:
             requests[0] = replace(requests[0], prompt_logprobs=int(params.prompt_logprobs))
-        return Generation(text, params, expected, self.tokenizer, requests)
+        return Generation(prompt.get("prompt"), params, expected, self.tokenizer, requests)
 
     def _sampling(self, params: SamplingParams) -> Sampling:
         chosen = {}
@@ -165,6 +192,14 @@ class RequestMaker:
                 param,
             )
         return array.astype(np.int32)
+
+
+def _as_mapping(prompt: Prompt) -> Mapping[str, Any]:
+    if not isinstance(prompt, Mapping):
+        return {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+    for key in prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt", "hints"}:
+        raise RequestError(f"A prompt cannot have {key!r}.", "prompt")
+    return prompt
 
 
 def _seeds(params: SamplingParams) -> Iterable[int]:

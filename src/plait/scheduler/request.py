@@ -41,3 +41,5 @@ class Request:
     """What the reply must match, in llguidance's form."""
     prompt_logprobs: int | None = None
     """Score the prompt too, with this many alternatives. That takes computing all of it."""
+    conversation: str | None = None
+    """The client's name for the conversation, whose turns are best kept together."""

@@ -14,8 +14,16 @@ from plait.server.bodies import LimitedRoute
 from plait.server.delivery import Delivery, Service
 from plait.server.errors import install_error_handlers
 from plait.server.intake import Intake, lane_for
+from plait.server.match import match_response
 from plait.server.metrics import Metrics
-from plait.server.protocol import ChatBody, CompletionBody, DetokenizeBody, ResizeBody, TokenizeBody
+from plait.server.protocol import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    MatchBody,
+    ResizeBody,
+    TokenizeBody,
+)
 from plait.server.request_log import RequestLog
 from plait.server.responses import ChatResponder, CompletionResponder, Json
 from plait.server.status import PAGE_PATHS, status_router
@@ -97,6 +105,11 @@ def make_app(llm: AsyncLLM, model_name: str) -> FastAPI:
     @app.get("/v1/cache")
     async def cache() -> Json:
         return await llm.cache_stats()
+
+    @app.post("/v1/cache/match")
+    async def match_cache(body: MatchBody, request: Request) -> Response:
+        check_model(body.model)
+        return await match_response(llm, service.intake, body, lane_for(len(await request.body())))
 
     @app.post("/v1/cache/clear")
     async def clear_cache() -> Json:

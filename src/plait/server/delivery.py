@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import msgspec
 from fastapi import HTTPException
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -17,6 +18,7 @@ from plait.frontend.outputs import RequestOutput
 from plait.server.disconnect import until_client_leaves
 from plait.server.errors import error_body, response_for, status_of
 from plait.server.events import DONE, STREAM_HEADERS, event
+from plait.server.headers import SESSION
 from plait.server.intake import Intake, lane_for
 from plait.server.metrics import Metrics
 from plait.server.protocol import GenerationBody
@@ -64,8 +66,9 @@ class Delivery(Response):
 
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
         body, llm = self._body, self._service.llm
+        conversation = body.conversation or Headers(scope=scope).get(SESSION)
         self._generations = await self._service.intake.prepare(
-            lambda: body.generations(llm.maker), body.num_replies, self._lane
+            lambda: body.generations(llm.maker, conversation), body.num_replies, self._lane
         )
         # Only the first reply scores the prompt, and another's first token could overtake that.
         streamed = bool(body.stream) and not self._scores

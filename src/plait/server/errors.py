@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from plait.errors import ConfigError, EngineDeadError, PlaitError, RequestError
 
-_BRANCH = re.compile(r"(str|int|bool|float|constrained-int)$|(list|dict)\[")
+_BRANCH = re.compile(r"(str|int|bool|float|constrained-int|\w+-body)$|(list|dict)\[")
 # A message may quote a value, and a value may be megabytes long.
 _MAX_MESSAGE_CHARACTERS = 2000
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}

@@ -1,9 +1,19 @@
 """Request bodies."""
 
+from collections.abc import Sequence
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    StrictBool,
+    StrictInt,
+    StrictStr,
+    Tag,
+)
 
 from plait.errors import RequestError
 from plait.frontend.chat.messages import MAX_MESSAGES
@@ -42,6 +52,10 @@ class ResponseFormat(BaseModel):
         if self.json_schema is None:
             raise RequestError("response_format needs json_schema.schema.", "response_format")
         return self.json_schema.schema_
+
+
+class ConversationParams(BaseModel):
+    conversation_id: str | None = None
 
 
 class GenerationBody(BaseModel):
@@ -103,6 +117,20 @@ class GenerationBody(BaseModel):
     cache_salt: str | None = None
     return_token_ids: bool | None = None
     response_format: ResponseFormat | None = None
+    conversation_params: ConversationParams | None = None
+
+    @property
+    def prompts(self) -> Sequence[Prompt | Chat]:
+        raise NotImplementedError
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Such a request bypasses the cache."""
+        return False
+
+    @property
+    def conversation(self) -> str | None:
+        return self.conversation_params.conversation_id if self.conversation_params else None
 
     @property
     def num_replies(self) -> int:
@@ -116,7 +144,7 @@ class GenerationBody(BaseModel):
     def wants_logprobs(self) -> bool:
         raise NotImplementedError
 
-    def generations(self, maker: RequestMaker) -> list[Generation]:
+    def generations(self, maker: RequestMaker, conversation: str | None) -> list[Generation]:
         raise NotImplementedError
 
     def _params(self, **own: Any) -> SamplingParams:
@@ -158,17 +186,22 @@ class CompletionBody(GenerationBody):
     def wants_logprobs(self) -> bool:
         return self.logprobs is not None and self.logprobs is not False
 
-    def generations(self, maker: RequestMaker) -> list[Generation]:
+    @property
+    def scores_prompt(self) -> bool:
+        return bool(self.echo) and (self.wants_logprobs or self.max_tokens == 0)
+
+    def generations(self, maker: RequestMaker, conversation: str | None) -> list[Generation]:
         count = 0 if self.logprobs is True else self.logprobs or 0
-        scores = self.echo and (self.wants_logprobs or self.max_tokens == 0)
         params = self._params(
             max_tokens=self.max_tokens,
             logprobs=count if self.wants_logprobs else None,
-            prompt_logprobs=count if scores else None,
+            prompt_logprobs=count if self.scores_prompt else None,
         )
-        made = [maker.make(prompt, params, self.cache_salt) for prompt in self.prompts]
+        made = [
+            maker.make(prompt, params, self.cache_salt, conversation) for prompt in self.prompts
+        ]
         entries = sum(len(one.prompt_token_ids) for one in made) * (count + 1) * params.n
-        if scores and entries > MAX_ECHOED_LOGPROBS:
+        if self.scores_prompt and entries > MAX_ECHOED_LOGPROBS:
             raise RequestError(
                 f"echo would give {entries} log-probabilities; the limit is {MAX_ECHOED_LOGPROBS}.",
                 "echo",
@@ -244,15 +277,28 @@ class ChatBody(GenerationBody, ChatFields):
     def wants_logprobs(self) -> bool:
         return bool(self.logprobs)
 
-    def generations(self, maker: RequestMaker) -> list[Generation]:
+    @property
+    def prompts(self) -> list[Chat]:
+        return [self.chat(self.messages, self.tool_choice, self.parallel_tool_calls is not False)]
+
+    def generations(self, maker: RequestMaker, conversation: str | None) -> list[Generation]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         params = self._params(
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )
-        chat = self.chat(self.messages, self.tool_choice, self.parallel_tool_calls is not False)
-        return [maker.make(chat, params, self.cache_salt)]
+        return [maker.make(chat, params, self.cache_salt, conversation) for chat in self.prompts]
+
+
+def _kind_of_body(body: object) -> str:
+    return "chat-body" if isinstance(body, dict) and "messages" in body else "completion-body"
+
+
+MatchBody = Annotated[
+    Annotated[ChatBody, Tag("chat-body")] | Annotated[CompletionBody, Tag("completion-body")],
+    Discriminator(_kind_of_body),
+]
 
 
 class TokenizeBody(ChatFields):
