@@ -7,7 +7,7 @@ import signal
 import sys
 
 from plait import __version__
-from plait.cli import bench, plan, replay, talk
+from plait.cli import bench, plan, replay, route, talk
 from plait.cli.flags import add_options, options_from
 from plait.errors import PlaitError
 
@@ -26,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     serve = commands.add_parser("serve", help="run an OpenAI-compatible server")
     add_options(serve, serving=True)
     serve.set_defaults(run=_serve)
-    for command in (talk, plan, replay, bench):
+    for command in (route, talk, plan, replay, bench):
         command.register(commands)
     return parser
 
@@ -37,7 +37,7 @@ def main() -> None:
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     # Unwinds like Ctrl-C, so that the engine is stopped and waited for.
-    status = 0 if args.run is _serve else 128 + signal.SIGTERM
+    status = 0 if args.run in (_serve, route.run) else 128 + signal.SIGTERM
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(status))
     try:
         args.run(args)

@@ -1,0 +1,1 @@
+"""`plait route`: one address in front of replicas, or of prefill and decode pools."""

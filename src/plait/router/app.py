@@ -1,0 +1,71 @@
+"""The router's routes. Only these are forwarded, so a worker's internal ones stay out of reach."""
+
+from urllib.parse import quote
+
+from fastapi import FastAPI, HTTPException, Request
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.responses import JSONResponse, Response
+
+from plait.router.caches import ask_all, best_match, summed
+from plait.router.calls import Call
+from plait.router.fleet import Fleet
+from plait.router.metrics import RouterMetrics
+from plait.router.relay import Relay
+from plait.server.auth import RequireKey
+from plait.server.bodies import LimitedRoute
+from plait.server.errors import install_error_handlers
+from plait.server.request_log import RequestLog
+
+
+def make_app(fleet: Fleet) -> FastAPI:
+    app = FastAPI(openapi_url=None, lifespan=lambda _: fleet.running())
+    app.router.route_class = LimitedRoute
+    install_error_handlers(app)
+    metrics = RouterMetrics()
+    if fleet.options.api_key:
+        app.add_middleware(RequireKey, key=fleet.options.api_key)
+    app.add_middleware(RequestLog, requests=metrics.requests)
+
+    @app.post("/v1/completions")
+    @app.post("/v1/chat/completions")
+    async def generate(request: Request) -> Response:
+        return Relay(fleet, metrics, await Call.from_client(request), generates=True)
+
+    @app.post("/tokenize")
+    @app.post("/detokenize")
+    @app.get("/v1/models")
+    @app.get("/openapi.json")
+    async def any_worker(request: Request) -> Response:
+        return Relay(fleet, metrics, await Call.from_client(request), generates=False)
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str, request: Request) -> Response:
+        # Slashes are quoted too, so that no name leads to another route.
+        call = await Call.from_client(request, f"/v1/models/{quote(name, safe='')}")
+        return Relay(fleet, metrics, call, generates=False)
+
+    @app.get("/v1/cache")
+    async def cache(request: Request) -> Response:
+        return await ask_all(fleet, await Call.from_client(request), summed)
+
+    @app.post("/v1/cache/match")
+    async def match_cache(request: Request) -> Response:
+        return await ask_all(fleet, await Call.from_client(request), best_match)
+
+    @app.post("/v1/cache/clear")
+    @app.post("/v1/cache/resize")
+    async def change_cache(request: Request) -> Response:
+        return await ask_all(fleet, await Call.from_client(request), summed, changes=True)
+
+    @app.get("/health")
+    async def health() -> Response:
+        if why := fleet.why_unable():
+            raise HTTPException(503, why)
+        healthy = sum(worker.healthy for worker in fleet.workers)
+        return JSONResponse({"status": "ok", "workers": len(fleet.workers), "healthy": healthy})
+
+    @app.get("/metrics")
+    async def render_metrics() -> Response:
+        return Response(metrics.render(fleet.workers), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return app

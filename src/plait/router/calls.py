@@ -1,0 +1,113 @@
+"""A request on its way to a worker, and a worker's whole answer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self, TypeVar
+
+import msgspec
+from fastapi import HTTPException, Request
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+
+from plait.server.errors import error_response
+from plait.server.headers import INTERNAL_PREFIX, SESSION
+from plait.server.request_log import CLIENT_LEFT
+
+T = TypeVar("T")
+
+# These describe the client's connection, not its request.
+_HOP_HEADERS = frozenset(
+    {"host", "connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
+    | {"content-length", "expect", "accept-encoding", "proxy-authorization", "proxy-connection"}
+)
+_ANSWER_HEADERS = ("content-type", "retry-after")
+
+
+class _ConversationParams(msgspec.Struct):
+    conversation_id: str | None = None
+
+
+class _Named(msgspec.Struct):
+    conversation_params: _ConversationParams | None = None
+
+
+class ErrorDetail(msgspec.Struct):
+    message: str
+    type: str | None = None
+
+
+class _Error(msgspec.Struct):
+    error: ErrorDetail
+
+
+def parsed(content: bytes, shape: type[T]) -> T | None:
+    """None if it is not JSON of that shape. Fields that the shape lacks are skipped unbuilt."""
+    try:
+        return msgspec.json.decode(content, type=shape)
+    except (ValueError, RecursionError):
+        return None
+
+
+def error_in(content: bytes) -> ErrorDetail | None:
+    found = parsed(content, _Error)
+    return found.error if found else None
+
+
+@dataclass(frozen=True)
+class Call:
+    method: str
+    path: str
+    """Already quoted."""
+    headers: tuple[tuple[str, str], ...] = ()
+    body: bytes = b""
+
+    @classmethod
+    async def from_client(cls, request: Request, path: str | None = None) -> Self:
+        headers = (
+            (name.decode().lower(), value.decode(errors="replace"))
+            for name, value in request.headers.raw
+        )
+        kept = tuple(
+            (name, value)
+            for name, value in headers
+            # Some proxies turn underscores into hyphens.
+            if name not in _HOP_HEADERS and not name.replace("_", "-").startswith(INTERNAL_PREFIX)
+        )
+        try:
+            body = await request.body()
+        except ClientDisconnect:
+            raise HTTPException(CLIENT_LEFT, "The body was cut short.") from None
+        return cls(request.method, path or request.scope["route"].path, kept, body)
+
+    def with_headers(self, headers: Mapping[str, str]) -> Self:
+        kept = (pair for pair in self.headers if pair[0] not in headers)
+        return replace(self, headers=(*kept, *headers.items()))
+
+    @cached_property
+    def conversation(self) -> str | None:
+        """A malformed body names none: it is for a worker to say what is wrong with it."""
+        named = parsed(self.body, _Named)
+        if named and named.conversation_params and named.conversation_params.conversation_id:
+            return named.conversation_params.conversation_id
+        return next((value for name, value in self.headers if name == SESSION), None) or None
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+    @property
+    def complaint(self) -> str:
+        error = error_in(self.body)
+        return f"answered {self.status}" + (f": {error.message.rstrip('.')}" if error else "")
+
+    def response(self) -> Response:
+        """For the client. What stands between us and a worker may refuse in a shape of its own."""
+        if self.status != 200 and error_in(self.body) is None:
+            status = self.status if self.status >= 400 else 502
+            return error_response(status, f"A worker {self.complaint}.")
+        headers = {name: self.headers[name] for name in _ANSWER_HEADERS if name in self.headers}
+        return Response(self.body, self.status, headers)

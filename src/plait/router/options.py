@@ -1,0 +1,146 @@
+"""The router's options, declared once: as flags, and as keys of the YAML file and of `--set`."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Meta
+
+from plait.config.options import _read_file
+from plait.errors import ConfigError
+
+PolicyName = Literal["round-robin", "least-loaded", "conversation", "cache-aware"]
+Seconds = Annotated[float, Meta(gt=0, le=86400)]
+Urls = tuple[str, ...]
+
+POOLS = ("worker", "prefill", "decode")
+_KEYS = ("api_key", "peer_key")
+
+
+def _help(text: str, metavar: str) -> Meta:
+    return Meta(description=text, extra={"metavar": metavar})
+
+
+class RouteOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """Build it with `route_options`, which checks the values and completes the URLs."""
+
+    worker: Annotated[Urls, _help("a replica; repeatable", "URL")] = ()
+    prefill: Annotated[Urls, _help("a prefill worker; repeatable", "URL")] = ()
+    decode: Annotated[Urls, _help("a decode worker; repeatable", "URL")] = ()
+
+    host: Annotated[str, _help("address to listen on", "HOST")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535), _help("port to listen on; 0 picks one", "N")] = 8000
+    api_key: Annotated[str | None, _help("required of clients, and sent to workers", "KEY")] = None
+    peer_key: Annotated[str | None, _help("lets the router register peers", "KEY")] = None
+
+    policy: Annotated[PolicyName, _help(", ".join(get_args(PolicyName)), "NAME")] = "conversation"
+    prefill_policy: Annotated[PolicyName | None, _help("if not --policy", "NAME")] = None
+    decode_policy: Annotated[PolicyName | None, _help("if not --policy", "NAME")] = None
+    max_local_prefill: Annotated[
+        int, Meta(ge=0, le=2**30), _help("uncached tokens that a decode worker computes", "N")
+    ] = 0
+
+    health_interval: Annotated[Seconds, _help("between checks of a worker", "SECONDS")] = 1
+    health_timeout: Annotated[Seconds, _help("for a worker to answer a check", "SECONDS")] = 10
+    stall_timeout: Annotated[Seconds, _help("for an engine to finish a step", "SECONDS")] = 60
+    drain_seconds: Annotated[
+        float, Meta(ge=0, le=86400), _help("how long open requests get after SIGTERM", "SECONDS")
+    ] = 25
+
+
+FIELDS = {field.name: field for field in msgspec.structs.fields(RouteOptions)}
+
+
+def read_route_options(
+    given: Mapping[str, Any], config: str | os.PathLike[str] | None = None, sets: Iterable[str] = ()
+) -> RouteOptions:
+    """`sets` ("KEY=VALUE") beat `given`, which beats the YAML file `config`."""
+    values = _checked(file_settings(Path(config)), f" in {config}") if config is not None else {}
+    values |= _checked(given, "")
+    for assignment in sets:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise ConfigError(f"--set takes KEY=VALUE, not {assignment!r}.")
+        values |= _checked({key.strip(): value.strip()}, " in --set")
+    return route_options(values)
+
+
+def file_settings(path: Path) -> Mapping[str, Any]:
+    """A `--config` file in the router's own keys. Scalars are still text."""
+    settings = _read_file(path)
+    for key in ("peer_key", "peer-key"):
+        if key in settings and settings[key] is None:
+            raise ConfigError(f"{key} has no value in {path}. Give one, or remove the line.")
+    return settings
+
+
+def route_options(settings: Mapping[str, Any]) -> RouteOptions:
+    """Values may be text, and None means the default."""
+    options = RouteOptions(**_checked(settings, ""))
+    if options.worker and (options.prefill or options.decode):
+        raise ConfigError("Give either --worker, or --prefill and --decode, but not both kinds.")
+    if not options.worker and not (options.prefill and options.decode):
+        raise ConfigError("Give --worker URL, or both --prefill URL and --decode URL.")
+    for name in ("prefill_policy", "decode_policy", "max_local_prefill", "peer_key"):
+        if options.worker and getattr(options, name):
+            flag = name.replace("_", "-")
+            raise ConfigError(f"--{flag} needs --prefill and --decode, not --worker.")
+    urls = [*options.worker, *options.prefill, *options.decode]
+    for url in urls:
+        if urls.count(url) > 1:
+            raise ConfigError(f"The worker {url} is given twice.")
+    return options
+
+
+def _checked(given: Mapping[Any, Any], where: str) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in given.items():
+        name = str(key).replace("-", "_")
+        if name not in FIELDS:
+            close = difflib.get_close_matches(name, FIELDS, n=1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            raise ConfigError(f"Unknown option {key!r}{where}.{hint}")
+        if name in values:
+            raise ConfigError(f"The option {name} is given twice{where}.")
+        try:
+            if value is not None:
+                values[name] = _converted(name, value)
+        except ValueError as error:
+            # A key must not reach a log, and a URL may hold a password.
+            shown = "" if name in _KEYS or "@" in str(value) else f" {value!r}"
+            raise ConfigError(f"Bad value{shown} for {key}{where}: {error}.") from None
+    return values
+
+
+def _converted(name: str, value: Any) -> Any:
+    if name in POOLS and isinstance(value, str):
+        value = value.replace(",", " ").split()
+    if name.endswith("policy") and value not in get_args(PolicyName):
+        raise ValueError(f"choose from {', '.join(get_args(PolicyName))}")
+    if name in _KEYS and not (
+        isinstance(value, str) and re.fullmatch(r"[!-~]([ -~]*[!-~])?", value)
+    ):
+        raise ValueError("a key is sent in a header, so it must be printable ASCII, and not empty")
+    value = msgspec.convert(value, FIELDS[name].type, strict=name in _KEYS)
+    return tuple(map(_base_url, value)) if name in POOLS else value
+
+
+def _base_url(text: str) -> str:
+    parts = urlsplit(text if "://" in text else f"http://{text}")
+    if parts.scheme not in ("http", "https"):
+        raise ValueError("a worker's URL begins with http:// or https://")
+    if "@" in parts.netloc:
+        raise ValueError("a worker's URL cannot hold credentials; use --api-key")
+    if not re.fullmatch(r"[\w:-]{1,63}(\.[\w-]{1,63})*\.?", parts.hostname or "", re.ASCII):
+        raise ValueError("a worker's URL needs a host, as in localhost:8001")
+    path = parts.path.rstrip("/")
+    if parts.port == 0 or parts.query or parts.fragment or not re.fullmatch(r"[!-~]*", path):
+        raise ValueError("a worker's URL is a host, a port above 0, and perhaps a path")
+    if path.endswith("/v1"):
+        raise ValueError("give the worker's address without /v1")
+    return f"{parts.scheme}://{parts.netloc}{path}"
