@@ -43,3 +43,5 @@ class Request:
     """Score the prompt too, with this many alternatives. That takes computing all of it."""
     group: int | None = None
     """The same for all replies to one prompt, which then run where its KV is."""
+    conversation: str | None = None
+    """The client's name for the conversation, whose turns are best kept together."""

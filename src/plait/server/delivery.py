@@ -1,6 +1,5 @@
 """Sends a generation to its client, and aborts it the moment the client goes."""
 
-import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 
 import msgspec
 from fastapi import HTTPException
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -15,21 +15,17 @@ from plait.errors import PlaitError
 from plait.frontend.async_llm import AsyncLLM
 from plait.frontend.generation import Generation, Open
 from plait.frontend.outputs import RequestOutput
+from plait.server.disconnect import until_client_leaves
 from plait.server.errors import error_body, response_for, status_of
+from plait.server.events import DONE, STREAM_HEADERS, event
+from plait.server.headers import SESSION
 from plait.server.intake import Intake, lane_for
 from plait.server.metrics import Metrics
 from plait.server.protocol import GenerationBody
-from plait.server.request_log import CLIENT_LEFT, Record
-from plait.server.responses import Json, Responder
+from plait.server.request_log import Record
+from plait.server.responses import Responder
 
 Outputs = AsyncIterator[tuple[int, RequestOutput]]
-
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache"),
-    # Or nginx would hold the events back.
-    (b"x-accel-buffering", b"no"),
-]
 
 
 @dataclass(frozen=True)
@@ -37,10 +33,6 @@ class Service:
     llm: AsyncLLM
     intake: Intake
     metrics: Metrics
-
-
-def _event(content: Json) -> bytes:
-    return b"data: " + msgspec.json.encode(content) + b"\n\n"
 
 
 class Delivery(Response):
@@ -64,16 +56,8 @@ class Delivery(Response):
                 await self._deliver(scope, receive, send)
             except (PlaitError, HTTPException) as error:
                 await response_for(error)(scope, receive, send)
-            watcher.cancel()
 
-        async def watch() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            self._record.status = CLIENT_LEFT
-            delivery.cancel()
-
-        async with asyncio.TaskGroup() as tasks:
-            delivery, watcher = tasks.create_task(deliver()), tasks.create_task(watch())
+        await until_client_leaves(deliver(), receive, self._record)
         self._sum_up()
 
     @property
@@ -82,8 +66,9 @@ class Delivery(Response):
 
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
         body, llm = self._body, self._service.llm
+        conversation = body.conversation or Headers(scope=scope).get(SESSION)
         self._generations = await self._service.intake.prepare(
-            lambda: body.generations(llm.maker), body.num_replies, self._lane
+            lambda: body.generations(llm.maker, conversation), body.num_replies, self._lane
         )
         # Only the first reply scores the prompt, and another's first token could overtake that.
         streamed = bool(body.stream) and not self._scores
@@ -108,9 +93,9 @@ class Delivery(Response):
 
     async def _stream(self, outputs: Outputs, send: Send) -> None:
         def events() -> bytes:
-            return b"".join(map(_event, self._responder.chunks(index, output)))
+            return b"".join(map(event, self._responder.chunks(index, output)))
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         latest, ending = {}, b""
         try:
             async for index, output in outputs:
@@ -118,11 +103,11 @@ class Delivery(Response):
                 content = await run(events, "large") if self._scores else events()
                 await send({"type": "http.response.body", "body": content, "more_body": True})
             if self._body.stream_options and self._body.stream_options.include_usage:
-                ending = _event(self._responder.usage_chunk(latest.values()))
+                ending = event(self._responder.usage_chunk(latest.values()))
         except PlaitError as error:
             self._record.status = status_of(error)
-            ending = _event(error_body(status_of(error), str(error)))
-        await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+            ending = event(error_body(status_of(error), str(error)))
+        await send({"type": "http.response.body", "body": ending + DONE})
 
     def _time_token(self, one: Open) -> None:
         now, metrics = time.monotonic(), self._service.metrics
