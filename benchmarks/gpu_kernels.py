@@ -17,13 +17,14 @@ from plait.config.features import RocketSettings
 from plait.config.options import Options
 from plait.kernels import gpu
 from plait.kernels.interface import Skipping
+from plait.kernels.layout import Splitting
 from plait.layers.sparse import Pruned, Rocket
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.kernel_cases import Case
 
 HEADS, KV_HEADS, SIZE = 16, 4, 256
-SPLITS = 4 * torch.cuda.get_device_properties().multi_processor_count // KV_HEADS
+SPLITS = Splitting(torch.cuda.get_device_properties().multi_processor_count, KV_HEADS)
 
 
 @functools.cache
@@ -124,7 +125,9 @@ def states():
 
 
 def latent_decode(batch, context, heads=64):
-    case = Case(torch.bfloat16, [context - 1] * batch, [], splits=SPLITS * KV_HEADS)
+    case = Case(
+        torch.bfloat16, [context - 1] * batch, [], splits=Splitting(SPLITS.processors, 1, False)
+    )
     arguments, latent_query = case.latent(heads, 64, 512)
     query, pages, scale = gpu.rotate_and_store(*arguments), arguments[5], 192**-0.5
     peers = {}

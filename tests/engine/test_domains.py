@@ -69,6 +69,7 @@ def test_tiers_copies_spills_and_resizes_change_nothing(start, tiny, tmp_path):
     llm.engine.step = lambda: (llm.engine.resize_cache("device", next(sizes, budget)), step())[1]
     results += llm.generate([tokens(150), *prompts[5:8]], greedy())
     llm.engine.step = step
+    llm.resize_cache("device", 2 * (1000 * KV_BYTES + 4 * STATE_BYTES))
     assert llm.cache.max_sequences(1500) == 1
     results += llm.generate(tokens(1500), greedy(3))
     assert min(usage["kv_bytes"] for usage in llm.cache_stats()["domains"]) > 200 * KV_BYTES

@@ -29,10 +29,10 @@ class Case:
         self, dtype, decodes, prefills, page_size=64, splits=6, seed=0, kv_dtype=None, forked=None
     ):
         """`forked` is lanes, and the domain of each decode."""
-        lanes, splitting = None, Splitting(splits)
+        lanes, splitting = None, splits if isinstance(splits, Splitting) else Splitting(splits // 2)
         if forked:
             lanes, domains = forked
-            splitting = Splitting(lanes.wanted_splits, np.array(domains), lanes.count)
+            splitting = lanes.splitting(np.array(domains))
         self.dtype, self.kv_dtype, self.page_size = dtype, kv_dtype or dtype, page_size
         self.generator = torch.Generator(DEVICE).manual_seed(seed)
         rng = np.random.default_rng(seed)

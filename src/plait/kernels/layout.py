@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +14,9 @@ from plait.cache.spec import Ints
 PIECE_TOKENS = 64
 QUERY_TILE_TOKENS = 128
 SPLIT_UNIT_TOKENS = 64
+MAX_PROGRAMS_PER_PROCESSOR = 4
+# With no more for a multiprocessor to read, merging two splits costs more than they gain.
+_SHORT_UNITS = 64
 MAX_INDEX_SCORES = 1 << 24
 """An indexer takes as many queries at a time as keep its scores under this."""
 
@@ -156,28 +159,58 @@ def _cut(bounds: Ints, size: int) -> tuple[Ints, Ints]:
     return firsts, np.minimum(size, np.repeat(bounds[1:], parts) - firsts)
 
 
-def partial_rows(wanted_splits: int) -> int:
-    """The most workspace rows that a lane's splits take."""
-    return 2 * wanted_splits
+@cache
+def count_processors(device: torch.device) -> int:
+    """A CPU counts as a small GPU, so that it follows the same plans."""
+    if device.type == "cpu":
+        return 8
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def programs_per_processor(programs: int, processors: int) -> int:
+    """Decode attention is fastest when one wave of programs fills every multiprocessor alike.
+
+    `programs` are those that it would take with no split.
+    """
+    return min(max(-(-programs // processors), 2), MAX_PROGRAMS_PER_PROCESSOR)
 
 
 class Splitting(NamedTuple):
-    wanted: int
-    """Splits that keep one lane busy."""
+    processors: int
+    """Of the whole device."""
+    programs_each: int = 1
+    """For one split."""
+    bound_by_memory: bool = True
+    """Otherwise programs run one at a time, and more of them even the waves out."""
     domains: Ints | None = None
     """Of each decode, if the step forks."""
     num_lanes: int = 1
 
+    def wanted(self, per_processor: int) -> int:
+        """Splits in a lane. They take no more rows of its workspace than this."""
+        return max(1, per_processor * self.processors // (self.num_lanes * self.programs_each))
+
 
 def plan_decodes(lengths: Ints, splitting: Splitting) -> dict[str, Ints]:
     """Share attention out evenly, however unequal the lengths. Sizes depend only on the count."""
-    wanted, domains, num_lanes = splitting
-    splits = np.full((num_lanes, len(lengths) + wanted, 4), -1, np.int32)
-    merges = np.full((num_lanes, min(len(lengths), wanted), 4), -1, np.int32)
+    processors, programs_each, bound_by_memory, domains, num_lanes = splitting
+    programs, all_units = len(lengths) * programs_each, -(-lengths // SPLIT_UNIT_TOKENS)
+    per_processor = programs_per_processor(programs, processors)
+    most = wanted = splitting.wanted(
+        per_processor if bound_by_memory else MAX_PROGRAMS_PER_PROCESSOR
+    )
+    short = all_units.sum() * programs_each <= _SHORT_UNITS * processors
+    if bound_by_memory and short and processors < 2 * programs <= 2 * processors:
+        wanted = splitting.wanted(1)
+    splits = np.full((num_lanes, len(lengths) + most, 4), -1, np.int32)
+    merges = np.full((num_lanes, min(len(lengths), max(1, most // 2)), 4), -1, np.int32)
     for lane in range(num_lanes):
         own = np.arange(len(lengths)) if domains is None else np.flatnonzero(domains == lane)
-        units = -(-lengths[own] // SPLIT_UNIT_TOKENS)
-        counts = -(-units // max(1, -(-int(units.sum()) // wanted)))
+        units = all_units[own].astype(np.int64)
+        counts = np.minimum(np.maximum(units * wanted // max(1, units.sum()), 1), units)
+        # The longest start first, so that none is left to finish alone.
+        order = np.argsort(-units / counts, kind="stable")
+        own, counts = own[order], counts[order]
         first_rows = _offsets(counts * (counts > 1))[:-1]
         whole = np.stack([own, np.zeros_like(own), counts, first_rows], axis=1)
         cut, places = whole.repeat(counts, axis=0), _ramps(counts)

@@ -37,7 +37,6 @@ class GreenStreams:
                 f"--domains is {count}, but this GPU's {whole.sm.smCount} multiprocessors make "
                 f"only {len(parts)} equal groups of {each}."
             )
-        self.processors = min(part.sm.smCount for part in parts)
         self._handles: list[tuple[Any, Any]] = []
         for part in parts:
             wanted = checked(driver.cuDevResourceGenerateDesc([part], 1))

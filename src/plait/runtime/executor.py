@@ -12,6 +12,7 @@ from plait.cache.pool import NO_IDS
 from plait.config.settings import Settings
 from plait.engine.engine import PendingMasks, PendingResult
 from plait.kernels.interface import Kernels
+from plait.kernels.layout import Splitting
 from plait.layers.attention import Attention
 from plait.layers.mla import LatentAttention
 from plait.layers.sparse import Pruned, Rocket, SkipSoftmax
@@ -19,7 +20,7 @@ from plait.models.decoder import Decoder
 from plait.runtime.arena import Arena
 from plait.runtime.graphs import DecodeGraphs, Phases
 from plait.runtime.inputs import Inputs
-from plait.runtime.lanes import AttentionShape, DomainLanes, wanted_splits
+from plait.runtime.lanes import AttentionShape, DomainLanes
 from plait.runtime.passes import Pass, Workspace
 from plait.runtime.sampler import Sampler
 from plait.runtime.scoring import score
@@ -74,7 +75,7 @@ class LocalExecutor:
             outlooks=head.new_zeros(rows, head.shape[1]),
             lanes=self.lanes,
         )
-        splits = wanted_splits(self.device, shape) if shape else 1
+        splits = shape.splitting(self.device) if shape else Splitting(1)
         self._inputs = Inputs(
             limits.num_rows, splits, bool(decoder.mtp), bool(limits.pruning), self.lanes
         )
@@ -204,5 +205,5 @@ def _attention_shape(decoder: Decoder) -> AttentionShape | None:
         if isinstance(layer, Attention | LatentAttention):
             keys, values, *_ = layer.cache_arrays()
             heads = layer.heads if isinstance(layer, Attention) else layer.shape.heads
-            return AttentionShape.of(heads, keys, values)
+            return AttentionShape.of(heads, keys, values, isinstance(layer, LatentAttention))
     return None

@@ -20,7 +20,7 @@ class Inputs:
     """For decodes alone, the arrays' names and sizes depend only on the batch and the width."""
 
     padding_row: int
-    wanted_splits: int
+    splitting: Splitting
     drafts_on_device: bool
     prunes: bool
     lanes: DomainLanes | None = None
@@ -37,9 +37,9 @@ class Inputs:
 
         def splitting(width: int) -> Splitting:
             if not (fork and self.lanes):
-                return Splitting(self.wanted_splits)
+                return self.splitting
             domains = padded(NO_IDS if plan.domains is None else plan.domains[: plan.num_decodes])
-            return Splitting(self.lanes.wanted_splits, domains.repeat(width), self.lanes.count)
+            return self.lanes.splitting(domains.repeat(width))
 
         def padded(array: Ints, fill: int = 0) -> Ints:
             return np.concatenate([array, np.full(padding, fill, np.int32)]) if padding else array

@@ -8,39 +8,33 @@ import torch
 from torch import Tensor
 
 from plait.cache.spec import CacheArray, Ints
-from plait.kernels.layout import partial_rows
+from plait.kernels.layout import MAX_PROGRAMS_PER_PROCESSOR, Splitting, count_processors
 from plait.runtime.arena import Arena
 
-# Decode attention aims for this many programs on each multiprocessor.
-PROGRAMS_PER_SM = 4
-_SPLITS_ON_A_CPU = 8
-
-# Measured with `plait bench attention`: below either, the fork and join cost over 3% of a layer.
+# Measured with `plait bench attention`: from these on, forking and joining cost under 3%.
 MIN_FORK_BATCH = 16
-MIN_FORK_BYTES = 1 << 30
+MIN_FORK_BYTES = 512 << 20
 # The join waits for the busiest domain.
 _MAX_IMBALANCE = 1.1
 
 
 @dataclass(frozen=True)
 class AttentionShape:
-    kv_heads: int
+    programs_each: int
+    latent: bool
     token_bytes: int
     """What one layer reads of each token."""
     result_floats: int
     """For all heads of one split: the result and its weight."""
 
     @classmethod
-    def of(cls, heads: int, keys: CacheArray, values: CacheArray) -> "AttentionShape":
+    def of(cls, heads: int, keys: CacheArray, values: CacheArray, latent: bool) -> "AttentionShape":
         kv_heads, size = values.shape
-        return cls(kv_heads, keys.num_bytes + values.num_bytes, heads * (size + 1))
+        programs = -(-heads // 64) if latent else kv_heads
+        return cls(programs, latent, keys.num_bytes + values.num_bytes, heads * (size + 1))
 
-
-def wanted_splits(device: torch.device, shape: AttentionShape, processors: int = 0) -> int:
-    if device.type == "cpu":
-        return _SPLITS_ON_A_CPU
-    processors = processors or torch.cuda.get_device_properties(device).multi_processor_count
-    return max(1, PROGRAMS_PER_SM * processors // shape.kv_heads)
+    def splitting(self, device: torch.device) -> Splitting:
+        return Splitting(count_processors(device), self.programs_each, not self.latent)
 
 
 class DomainLanes:
@@ -59,12 +53,14 @@ class DomainLanes:
             from plait.runtime.cuda_domains import GreenStreams
 
             self._green = GreenStreams(arena.device, self.count, bound)
-        processors = self._green.processors if self._green else 0
-        self.wanted_splits = wanted_splits(arena.device, shape, processors)
-        num_bytes = 4 * partial_rows(self.wanted_splits) * shape.result_floats
+        self._splitting = shape.splitting(arena.device)._replace(num_lanes=self.count)
+        num_bytes = 4 * self._splitting.wanted(MAX_PROGRAMS_PER_PROCESSOR) * shape.result_floats
         self._workspaces = [
             arena.local(domain, num_bytes).view(torch.float32) for domain in range(self.count)
         ]
+
+    def splitting(self, domains: Ints) -> Splitting:
+        return self._splitting._replace(domains=domains)
 
     def pays(self, lengths: Ints, domains: Ints) -> bool:
         """Whether to fork for decodes of these lengths."""

@@ -18,9 +18,13 @@ class FlashInfer:
         return device.type == "cuda" and find_spec("flashinfer") is not None
 
     def calls(self, pools: Pools, cell: Cell, table: Tensor, queries: list[Tensor]) -> list[Call]:
-        """Raises whatever FlashInfer does for a shape or dtype that it lacks."""
-        plan = self._latent if pools.heads.latent else self._grouped
-        return [plan(pools, cell, own.flatten(), queries) for own in table]
+        """Raises whatever FlashInfer does for a shape that it lacks."""
+        if not pools.heads.latent:
+            return [self._grouped(pools, cell, own.flatten(), queries) for own in table]
+        # On Hopper it reads no 8-bit latents, so it gets a 16-bit copy of these.
+        used = slice(int(table.max()) + 1)
+        wide = [array[used, :, 0].to(queries[0].dtype) for array in pools.pages]
+        return [self._latent(pools, cell, own.flatten(), queries, wide) for own in table]
 
     def _grouped(self, pools: Pools, cell: Cell, slots: Tensor, queries: list[Tensor]) -> Call:
         import flashinfer
@@ -35,11 +39,13 @@ class FlashInfer:
         peer.plan(offsets, slots, last, *shape, **types)
         return partial(peer.run, queries[0], tuple(pools.pages))
 
-    def _latent(self, pools: Pools, cell: Cell, slots: Tensor, queries: list[Tensor]) -> Call:
+    def _latent(
+        self, pools: Pools, cell: Cell, slots: Tensor, queries: list[Tensor], pages: list[Tensor]
+    ) -> Call:
         from flashinfer.mla import BatchMLAPagedAttentionWrapper
 
         peer = BatchMLAPagedAttentionWrapper(self._workspace, backend="fa3")
-        keys, latents = (array[:, :, 0] for array in pools.pages)
+        keys, latents = pages
         offsets = torch.arange(cell.batch + 1, dtype=torch.int32, device=slots.device)
         where = (
             offsets,

@@ -10,9 +10,9 @@ from torch import Tensor
 from plait.cache import CacheArray, CacheSpec, Domains, Kind, Partition
 from plait.cache.memory import choose_chunk_bytes
 from plait.kernels.interface import Kernels, KvPages
-from plait.kernels.layout import Layout, Splitting, plan_layout
+from plait.kernels.layout import Layout, plan_layout
 from plait.runtime.arena import Arena, granularity_bytes
-from plait.runtime.lanes import AttentionShape, DomainLanes, wanted_splits
+from plait.runtime.lanes import AttentionShape, DomainLanes
 from plait.runtime.transfer import upload
 
 PAGE_SIZE = 64
@@ -42,7 +42,7 @@ class Heads:
 
     @property
     def shape(self) -> AttentionShape:
-        return AttentionShape.of(self.heads, self.keys, self.values)
+        return AttentionShape.of(self.heads, self.keys, self.values, self.latent)
 
     @property
     def scale(self) -> float:
@@ -93,6 +93,8 @@ class Pools:
         """Map this many in each domain, and fill them at random."""
         if num_pages == self._held:
             return
+        if self.arena.device.type == "cuda":
+            torch.cuda.empty_cache()
         self._held, chunks, slots = num_pages, self._chunks(num_pages), self.arena.slots[Kind.PAGE]
         step = min(max(1, _FILL_BYTES // slots.shape[1]), num_pages)
         stored = self.pages.keys.dtype
@@ -119,9 +121,9 @@ class Pools:
 
     def calls(self, cell: Cell, table: Tensor, queries: list[Tensor], fork: bool) -> list[Call]:
         rows, lanes = np.arange(cell.batch), self.lanes if fork else None
-        splitting = Splitting(wanted_splits(self.arena.device, self.heads.shape))
+        splitting = self.heads.shape.splitting(self.arena.device)
         if lanes:
-            splitting = Splitting(lanes.wanted_splits, rows % self.count, self.count)
+            splitting = lanes.splitting(rows % self.count)
         starts, nothing = np.full(cell.batch, cell.context - 1), np.zeros((3, 0), np.int32)
         arrays = plan_layout(rows, starts, np.ones_like(rows), nothing, cell.batch, splitting)
         sent = upload(arrays | {"sources": rows, "targets": rows}, self.arena.device)

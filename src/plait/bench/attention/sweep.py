@@ -46,6 +46,8 @@ def measure(
             # Smallest first, so that memory is mapped again only when it must grow.
             sizes = sorted(product(batch_sizes, contexts), key=lambda size: size[0] * size[1])
             found = {size: sweep.cell(off, on, *size) for size in tqdm(sizes, desc=heads.name)}
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
         rows += [found[size] for size in sorted(found)]
     return {
         "device": ceilings.device_name(device),
@@ -63,7 +65,11 @@ class _Sweep:
         self.bandwidth, self._device = ceilings.read_bytes_per_second(device), device
         self._timer = Timer(device)
         self._peer = FlashInfer(device) if FlashInfer.is_usable(device) else None
-        self.peer_status = "measured" if self._peer else "needs a GPU and flashinfer-python"
+        self.peer_status = (
+            "measured, MLA on a bfloat16 copy"
+            if self._peer
+            else "needs a GPU and flashinfer-python"
+        )
         self._peer_lacks: set[str] = set()
         free_bytes = usable_ram_bytes() // 4
         if device.type == "cuda":
@@ -84,7 +90,7 @@ class _Sweep:
             torch.randn(batch, heads.heads, n, device=self._device).bfloat16() for n in sizes
         ]
         if sum(needed) <= self.memory_bytes:
-            works = self._off(off, cell, queries) | self._on(on, cell, queries)
+            works = self._on(on, cell, queries) | self._off(off, cell, queries)
             seconds = self._timer.medians(works)
         else:
             on.hold(0)
@@ -108,6 +114,8 @@ class _Sweep:
                 theirs = self._peer.calls(pools, cell, table, queries)
                 theirs[0]()
                 calls["flashinfer"] = theirs
+            except torch.OutOfMemoryError:
+                pass
             except Exception as error:  # It has no error type of its own.
                 self._peer_lacks.add(pools.heads.name)
                 why = str(error).strip().partition("\n")[0][:160]

@@ -12,9 +12,18 @@ from plait.kernels.gpu.screening import bars_for, needed_tiles, own_list, query_
 from plait.kernels.gpu.selection import decode_selected
 from plait.kernels.gpu.softmax import fold, run_splits, split_span
 from plait.kernels.interface import KvPages, Selection, Skipping
-from plait.kernels.layout import QUERY_TILE_TOKENS, Layout, attention_tiles
+from plait.kernels.layout import (
+    QUERY_TILE_TOKENS,
+    Layout,
+    attention_tiles,
+    count_processors,
+    programs_per_processor,
+)
 
-DECODE_LAUNCH = {"num_warps": 4, "num_stages": 3}
+# Of keys, in one stage of a decode's pipeline. Looking up a page takes a stage too, so these many
+# stages hold three, two and one tiles: as many as leave room for that many programs.
+_TILE_BYTES = 16 << 10
+_STAGES_BY_PROGRAMS = {2: 7, 3: 5, 4: 3}
 
 
 @triton.jit
@@ -166,11 +175,18 @@ def paged_attention(
         decode_selected(query, pages, scale, gate, layout, sparsity, out)
     elif layout.num_decodes:
         skips = (skipping.tiles, _log2(skipping.decode)) if skipping else (None, 0.0)
+        own_tile = tile if skipping else min(tile, max(16, _TILE_BYTES // block // query.itemsize))
+        programs, processors = layout.num_decodes * kv_heads, count_processors(query.device)
+        per_processor = (
+            3 if programs <= processors else programs_per_processor(programs, processors)
+        )
+        stages = 3 if skipping or wide else _STAGES_BY_PROGRAMS[per_processor]
 
         def attend(splits: Tensor, *results: Tensor) -> None:
             _decode_splits[(len(splits) * kv_heads,)](
                 splits, *results, query, *pages, gate, out, *where, *skips, *strides,
-                *gate_strides, *shape, padded(heads // kv_heads), block, **DECODE_LAUNCH,
+                *gate_strides, *shape[:-1], own_tile, padded(heads // kv_heads), block,
+                num_warps=4, num_stages=stages,
             )  # fmt: skip
 
         run_splits(attend, gate, out, layout)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from plait.kernels.gpu.matmul import dot, padded
-from plait.kernels.layout import SPLIT_UNIT_TOKENS, Layout, partial_rows
+from plait.kernels.layout import SPLIT_UNIT_TOKENS, Layout
 
 _UNIT = tl.constexpr(SPLIT_UNIT_TOKENS)
 
@@ -79,7 +79,7 @@ def run_splits(
 ) -> None:
     """`attend` takes a lane's splits, room for their results, and room for their log weights."""
     (_, heads, size), wanted = out.shape, layout.splits.shape[1] - layout.num_decodes
-    rows, gate_strides = partial_rows(wanted) * heads, (0, 0) if gate is None else gate.stride()[:2]
+    rows, gate_strides = wanted * heads, (0, 0) if gate is None else gate.stride()[:2]
     # A few decodes have many splits each, which one program would take too long over.
     block_splits, block = (128, 32) if wanted > 16 * layout.num_decodes else (16, 256)
     block = min(block, padded(size))
