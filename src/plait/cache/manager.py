@@ -186,6 +186,8 @@ class CacheManager:
 
     def expect_fork(self, lease: Lease, position: int) -> None:
         """Another request will leave this one's prompt at `position`, which is still ahead."""
+        if not self._demand.places_snapshots:
+            return
         served = any(0 <= position - other < MIN_GAIN_TOKENS for other in self._sure(lease))
         if lease.visit and position < len(lease.visit.hashes) and not served:
             self._demand.mark(lease.visit, position, Role.SHARED)
@@ -232,7 +234,7 @@ class CacheManager:
         if lease in self._holding:
             finished = lease.reuse is not None and len(tokens) >= lease.reuse.total
             role = lease.visit.reply_role if finished and lease.visit else Role.INNER
-            self._give_back(lease, tokens, role)
+            self._give_back(lease, tokens if self._demand.places_snapshots else NO_IDS, role)
         if lease.visit:
             self._demand.end(lease.visit)
 

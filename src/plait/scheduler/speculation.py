@@ -19,7 +19,7 @@ _FIRST_ESTIMATE = 0.75
 _MEMORY = 0.85
 # Added at each step without drafts, so that a row tries again after a dozen or so.
 _RECOVERY = 0.002
-_MIN_MATCH, _MAX_MATCH = 2, 6
+_MIN_MATCH, MAX_MATCH = 2, 6
 
 
 @dataclass(frozen=True)
@@ -91,13 +91,15 @@ class Pacer:
         self._chances[rows] *= _MEMORY
 
 
-def repeat_earlier_text(tokens: Ints, count: int) -> Ints | None:
+def repeat_earlier_text(tokens: Ints, count: int, longest: int = MAX_MATCH) -> Ints | None:
     """What followed the latest of the longest earlier copies of the sequence's last few tokens."""
     ends, matched = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
-    while matched < min(_MAX_MATCH, len(tokens)):
+    while matched < min(longest, len(tokens)):
         longer = ends[(ends >= matched) & (tokens[ends - matched] == tokens[-1 - matched])]
         if not len(longer):
             break
         ends, matched = longer, matched + 1
+    if not len(ends) or matched < min(_MIN_MATCH, longest):
+        return None
     # A copy that runs into the end is a loop, which `resize` goes on repeating.
-    return np.resize(tokens[ends[-1] + 1 :][:count], count) if matched >= _MIN_MATCH else None
+    return np.resize(tokens[ends[-1] + 1 :][:count], count)

@@ -30,6 +30,8 @@ class Policy:
     """And at these positions; a negative one counts from the prompt's end."""
     placement: Literal["prefix", "round_robin", "round_robin_without_copies"] = "prefix"
     """Among domains. The last two are there to be compared with."""
+    configured_only: bool = False
+    """Save states at the interval and the offsets, and nowhere else."""
 
 
 @dataclass(eq=False, slots=True)
@@ -64,6 +66,7 @@ class Demand:
         self.rates = ReuseRates(prior_reuses=16 if spec.state_bytes else 1024)
         self._spec, self._policy = spec, policy
         self._history = History(self._forget)
+        self.places_snapshots = not (policy.configured_only and spec.state_bytes)
 
     def fit_to(self, cache_bytes: int) -> None:
         """Remember many times what the cache holds, to see the reuse that it just misses."""
@@ -89,6 +92,8 @@ class Demand:
                 if point.uses >= _COMMON_USES:
                     visit.common_length = point.position
         continues = bool(found) and self._resume(visit, found[-1])
+        if not self.places_snapshots:
+            return self._mark_configured(visit, len(prompt))
         if seen >= (found[-1].position if found else 0) + MIN_GAIN_TOKENS:
             # Leaving the last reply midway is no sign that anyone else will.
             self.mark(visit, seen, Role.INNER if continues else Role.SHARED)
@@ -98,9 +103,7 @@ class Demand:
             rewritten = bool(hints) and end - hints[-1] < MIN_GAIN_TOKENS
             self.mark(visit, end, Role.REPEAT if rewritten else Role.PROMPT)
             visit.reply_role = Role.REWRITTEN_REPLY if rewritten else Role.REPLY
-        for position in self._configured(len(prompt)):
-            self.mark(visit, position, Role.CONFIGURED)
-        return visit
+        return self._mark_configured(visit, len(prompt))
 
     def mark(self, visit: Visit, position: int, role: Role, variant: int = 0) -> Point:
         """The point at `position`, made if it is new, and held by `visit`."""
@@ -180,10 +183,13 @@ class Demand:
             if hint > visit.seen_length:
                 self.mark(visit, hint, Role.INNER, back)
 
-    def _configured(self, length: int) -> list[int]:
+    def _mark_configured(self, visit: Visit, length: int) -> Visit:
         interval = self._policy.snapshot_interval or length
         fixed = (at if at > 0 else length + at for at in self._policy.snapshot_offsets)
-        return [at for at in (*range(interval, length, interval), *fixed) if 0 < at < length]
+        for position in (*range(interval, length, interval), *fixed):
+            if 0 < position < length:
+                self.mark(visit, position, Role.CONFIGURED)
+        return visit
 
     def _wait(self, visit: Visit, point: Point, role: Role, variant: int = 0) -> None:
         point.role = role
