@@ -28,7 +28,16 @@ _PLOT_TYPES = (".png", ".svg", ".pdf")
 def cache_for(design: Design, options: Options, budget_bytes: int) -> CacheManager:
     """A disk tier is simulated if it is given a size. No file is written."""
     unit, host_bytes = usual_granularity_bytes(design.precision.device), options.host_cache or 0
-    return make_cache(options, design.spec, budget_bytes, unit, host_bytes, options.disk_cache_size)
+    return make_cache(
+        options,
+        design.spec,
+        budget_bytes,
+        unit,
+        host_bytes,
+        options.disk_cache_size,
+        limits=design.settings.limits,
+        reasons=design.reasons,
+    )
 
 
 def measure(workload: Workload, cache: CacheManager, limits: Limits, concurrency: int) -> Report:

@@ -26,7 +26,10 @@ def measure(
     if not options.speculate:
         raise ConfigError("This benchmark needs --speculate.")
     checkpoint, timings = Checkpoint.open(model), []
-    for own in (options, msgspec.structs.replace(options, speculate=None, draft_tokens=None)):
+    for own in (
+        options,
+        msgspec.structs.replace(options, speculate=None, draft_tokens=None, ngram_size=None),
+    ):
         built = build_engine(checkpoint, own)
         if own.speculate and forced_length:
             _force(built, forced_length)

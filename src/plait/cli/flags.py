@@ -23,15 +23,17 @@ def add_options(
     _add_fields(group, names)
     # A command may have a flag of its own with the name of an option that it lacks.
     parser.set_defaults(option_names=names)
-    group.add_argument("--config", metavar="FILE", help="YAML with these options; flags beat it")
+    group.add_argument(
+        "--config", metavar="FILE", help="YAML with these options, or TensorRT-LLM's; flags beat it"
+    )
     group.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="beats flags and the file"
     )
 
 
-def options_from(args: argparse.Namespace) -> Options:
+def options_from(args: argparse.Namespace, *, log: bool = True) -> Options:
     given = {name: getattr(args, name) for name in args.option_names}
-    return read_options(given, args.config, args.set)
+    return read_options(given, args.config, args.set, log=log)
 
 
 def positive(text: str) -> int:

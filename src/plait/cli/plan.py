@@ -33,11 +33,12 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 
 def _plan(args: argparse.Namespace) -> None:
-    options = options_from(args)
+    options = options_from(args, log=False)
     from plait.cache import CacheManager
     from plait.config import settings
     from plait.config.checkpoint import Checkpoint
-    from plait.config.sizing import sizing, sizing_lines
+    from plait.config.pools import capped_budget
+    from plait.config.sizing import report, sizing, sizing_lines
     from plait.runtime.design import design_engine
 
     design = design_engine(Checkpoint.open(args.model), options, sizing_only=True)
@@ -52,6 +53,9 @@ def _plan(args: argparse.Namespace) -> None:
     if device == "cuda" and not options.cache_memory:
         budget_bytes = max(0, args.gpu_memory - weight_bytes - _RESERVE_BYTES)
         why = f"a GPU of {format_size(args.gpu_memory)}, less weights and about 6 GiB for steps"
+        if options.cache_fraction:
+            budget_bytes = int(budget_bytes * options.cache_fraction)
+            why = f"{options.cache_fraction:g} of what is left of {why}"
         why += "" if budget_bytes else ": the weights do not fit; see --gpu-memory"
         reasons.choose("cache_memory", None, budget_bytes, why)
     elif device == "cuda" and budget_bytes + weight_bytes > args.gpu_memory:
@@ -59,13 +63,17 @@ def _plan(args: argparse.Namespace) -> None:
         reasons.choose("cache_memory", None, budget_bytes, why)
     settings.resolve_lower_budgets(options, sys.maxsize, sys.maxsize, reasons)
     unit = settings.usual_granularity_bytes(device)
+    limits = design.settings.limits
+    budget_bytes = capped_budget(options, design.spec, limits, budget_bytes, unit, reasons)
     try:
-        cache = settings.make_cache(options, design.spec, budget_bytes, unit)
+        cache = settings.make_cache(
+            options, design.spec, budget_bytes, unit, limits=limits, reasons=reasons
+        )
     except ConfigError:
-        if options.cache_memory:
+        if budget_bytes:
             raise
         cache = CacheManager(design.spec, 0, unit)
-    found = sizing(cache, design.settings.limits, weight_bytes, reasons, args.lengths)
+    found = sizing(cache, limits, weight_bytes, reasons, args.lengths) | report(options, reasons)
     print(*sizing_lines(found), sep="\n", file=sys.stderr if args.json else sys.stdout)
     if args.json:
         print(json.dumps({"model": args.model} | found))

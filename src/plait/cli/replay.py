@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from plait.cli.flags import add_options, options_from, positive, sizes
+from plait.config.origins import Note, log_notes
 from plait.errors import ConfigError
 
 
@@ -41,8 +42,10 @@ def _replay(args: argparse.Namespace) -> None:
 
     options = options_from(args)
     budgets = [budget for group in args.budgets or () for budget in group]
-    if options.cache_memory and (not budgets or any("cache_memory" in one for one in args.set)):
-        budgets = [options.cache_memory]
+    own = options.cache_memory or options.cache_limit
+    keys = ("cache_memory", "cache_limit", *options.origins.keys_of("cache_limit"))
+    if own and (not budgets or any(key in one for key in keys for one in args.set)):
+        budgets = [own]
     if not budgets:
         raise ConfigError("Give the budget to replay with, such as --cache-memory 16GiB,64GiB.")
     if args.plot:
@@ -52,6 +55,14 @@ def _replay(args: argparse.Namespace) -> None:
     from plait.runtime.design import design_engine
 
     design = design_engine(Checkpoint.open(args.model), options, sizing_only=True)
+    unused = ["cache_fraction", "cache_tokens", *(["cache_limit"] if budgets != [own] else [])]
+    notes = {
+        key: Note(key, "replay takes its budgets in bytes, from --cache-memory")
+        for name in unused
+        if getattr(options, name)
+        for key in options.origins.keys_of(name) or [name]
+    }
+    log_notes((notes | {note.key: note for note in design.reasons.notes}).values())
     # All are made first, so that a budget that is too small stops the run before it begins.
     caches = [replay.cache_for(design, options, budget_bytes) for budget_bytes in budgets][::-1]
     limits = design.settings.limits

@@ -44,6 +44,10 @@ def conflict(options: Options, model: Traits, max_batch_tokens: int) -> str | No
         return "--speculate mtp needs an MTP head, and this model has none. ngram needs no head."
     if options.draft_tokens and not options.speculate:
         return "--draft-tokens needs --speculate."
+    if options.ngram_size and options.speculate != "ngram":
+        return "--ngram-size needs --speculate ngram."
+    if options.snapshots == "none" and (options.snapshot_interval or options.snapshot_offsets):
+        return "--snapshot-interval and --snapshot-offsets do nothing with --snapshots none."
     for name, field in FIELDS.items():
         owner = next((one for one in ("skip_softmax", "rocket") if name.startswith(one)), sparse)
         if owner != sparse and getattr(options, name) != field.default:

@@ -10,6 +10,8 @@ import msgspec
 import yaml
 from msgspec import Meta
 
+from plait.config.origins import Origins, log_notes
+from plait.config.trtllm import Layer, translate
 from plait.errors import ConfigError
 from plait.sizes import parse_size
 
@@ -19,6 +21,7 @@ Text = Annotated[str, Meta(min_length=1)]
 Ranks = Annotated[int, Meta(ge=1, le=1024)]
 Drafts = Annotated[int, Meta(ge=1, le=15)]
 Factor = Annotated[float, Meta(ge=0, le=1e30)]
+Share = Annotated[float, Meta(gt=0, lt=1)]
 DtypeOption = Literal["auto", "float32", "bfloat16", "float16"]
 
 
@@ -49,12 +52,23 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     load_format: Annotated[Literal["auto", "dummy"], _help("dummy makes random weights")] = "auto"
 
     cache_memory: Annotated[Bytes | None, _size("pages and states together")] = None
+    cache_fraction: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None, _help("or this share of what the GPU has free")
+    ] = None
+    cache_limit: Annotated[Bytes | None, _size("but no more than this")] = None
+    cache_tokens: Annotated[Count | None, _help("nor than the KV of this many tokens")] = None
+    elastic: Annotated[bool, _help("move memory between pages and states on demand")] = True
+    state_share: Annotated[Share | None, _help("of the budget, at the start or for good")] = None
+    avg_seq_len: Annotated[Count | None, _help("or split it for requests this long")] = None
     host_cache: Annotated[int | None, _size("a second tier, in pinned host memory")] = None
     disk_cache: Annotated[Text | None, _help("a tier that outlives the process", metavar="DIR")] = (
         None
     )
     disk_cache_size: Annotated[Bytes | None, _size("the disk tier's budget")] = None
     policy: Annotated[Literal["value", "lru"], _help("what to evict first")] = "value"
+    snapshots: Annotated[
+        Literal["auto", "configured", "none"], _help("where recurrent state is saved")
+    ] = "auto"
     snapshot_interval: Annotated[Count | None, _help("also snapshot prompts this often")] = None
     snapshot_offsets: Annotated[
         tuple[int, ...], _help("and at these tokens; negative from the end", metavar="N,...")
@@ -93,6 +107,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
 
     speculate: Annotated[Literal["mtp", "ngram"] | None, _help("what drafts tokens")] = None
     draft_tokens: Annotated[Drafts | None, _help("at most, in a step (default: 3)")] = None
+    ngram_size: Annotated[Count | None, _help("the longest match sought (default: 6)")] = None
 
     sparse_attention: Annotated[
         Literal["skip_softmax", "rocket", "dsa"] | None, _help("the first two are inexact")
@@ -106,8 +121,17 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     rocket_topr: Annotated[Count, _help("dimensions of a query that choose")] = 128
     rocket_topk: Annotated[int, Meta(ge=1, le=1024), _help("groups that a decode sees")] = 64
 
+    origins: Origins = Origins()
+    """Not an option: `read_options` fills it in."""
 
-FIELDS = {field.name: field for field in msgspec.structs.fields(Options)}
+    @property
+    def saves_snapshots(self) -> bool:
+        """Without them, a model with recurrent layers can reuse nothing."""
+        placed = self.snapshots == "auto" or bool(self.snapshot_interval or self.snapshot_offsets)
+        return self.prefix_cache and self.snapshots != "none" and placed
+
+
+FIELDS = {one.name: one for one in msgspec.structs.fields(Options) if one.name != "origins"}
 
 
 def describe(name: str) -> Meta:
@@ -118,18 +142,51 @@ def is_switch(name: str) -> bool:
     return name in FIELDS and FIELDS[name].type.__origin__ in (bool, bool | None)
 
 
+_KEYS = {*FIELDS, *(f"no_{name}" for name in FIELDS if is_switch(name))}
+
+
 def read_options(
-    given: Mapping[str, Any], config: str | os.PathLike[str] | None = None, sets: Iterable[str] = ()
+    given: Mapping[str, Any],
+    config: str | os.PathLike[str] | None = None,
+    sets: Iterable[str] = (),
+    *,
+    log: bool = True,
 ) -> Options:
-    """`sets` ("KEY=VALUE") beat `given`, which beats the YAML file `config`."""
-    values = _checked(_read_file(Path(config)), f" in {config}") if config is not None else {}
-    values |= _checked(given, "")
-    for assignment in sets:
-        key, equals, value = assignment.partition("=")
-        if not equals:
-            raise ConfigError(f"--set takes KEY=VALUE, not {assignment!r}.")
-        values |= _checked({key.strip(): value.strip()}, " in --set")
-    return Options(**values)
+    """`sets` ("KEY=VALUE") beat `given`, which beats the YAML file `config`.
+
+    Each may use TensorRT-LLM's keys. Those without effect go into `origins`, and to the `log`.
+    """
+    in_file, given = _read_file(Path(config)) if config is not None else {}, dict(given)
+    # Options that were read before come back here on their way to a server or an engine.
+    earlier = [_origins(one.pop("origins")) for one in (in_file, given) if "origins" in one]
+    layers = [Layer(in_file, f" in {config}", is_file=True), Layer(given, "")]
+    layers += [Layer(_assigned(assignment), " in --set") for assignment in sets]
+    values, origins = translate(layers, _KEYS, _checked, _converted, environ=not earlier)
+    if log:
+        log_notes(origins.notes)
+    for one in reversed(earlier):
+        origins = one.followed_by(origins)
+    return Options(**values, origins=origins)
+
+
+def _origins(value: Any) -> Origins:
+    try:
+        return msgspec.convert(value, Origins, strict=False)
+    except msgspec.ValidationError as error:
+        raise ConfigError("`origins` is not an option: plait fills it in.") from error
+
+
+def _assigned(assignment: str) -> dict[str, Any]:
+    key, equals, text = (part.strip() for part in assignment.partition("="))
+    if not equals:
+        raise ConfigError(f"--set takes KEY=VALUE, not {assignment!r}.")
+    # TensorRT-LLM's keys take lists, sections and null. plait's read their own text.
+    if key.replace("-", "_") in _KEYS or not (text in ("", "null", "~") or text[0] in "[{"):
+        return {key: text}
+    try:
+        return {key: yaml.load(text, _TextLoader)}
+    except yaml.YAMLError as error:
+        raise ConfigError(f"Bad value {text!r} for {key} in --set: not valid YAML.") from error
 
 
 def _checked(given: Mapping[Any, Any], where: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import mmap
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 import psutil
@@ -11,9 +12,11 @@ from plait.cache.memory import choose_chunk_bytes
 from plait.config.checkpoint import Checkpoint
 from plait.config.features import RocketSettings
 from plait.config.options import Options
+from plait.config.origins import Note
+from plait.config.pools import resolve_split
 from plait.errors import CheckpointError, ConfigError
 from plait.scheduler.limits import Limits, Pruning
-from plait.scheduler.speculation import Speculation, repeat_earlier_text
+from plait.scheduler.speculation import MAX_MATCH, Speculation, repeat_earlier_text
 from plait.sizes import format_size
 
 T = TypeVar("T")
@@ -35,6 +38,8 @@ class Reasons:
     """Each resolved choice, as (value, why)."""
 
     choices: dict[str, tuple[object, str]] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+    """On keys that this model or device cannot honour as written."""
 
     def choose(self, name: str, given: T | None, default: T, why: str) -> T:
         chosen, why = (default, why) if given in (None, "auto") else (given, "as given")
@@ -112,10 +117,15 @@ def resolve_settings(
     """`own_domains` are the device's, or None if it is not there to be asked."""
     gpu, usual = device == "cuda", f"the default on {device}"
     rocket = RocketSettings.of(options)
+    length = options.max_seq_len
+    if length and length > model_max_len and options.origins.clamps_length:
+        why = f"{length} is lowered to the model's limit of {model_max_len}"
+        reasons.notes.append(Note("max_seq_len", why, "is adjusted"))
+        length = None
     limits = Limits(
         reasons.choose("max_batch_size", options.max_batch_size, 256 if gpu else 64, usual),
         reasons.choose("max_batch_tokens", options.max_batch_tokens, 8192 if gpu else 1024, usual),
-        reasons.choose("max_seq_len", options.max_seq_len, model_max_len, "the model's limit"),
+        reasons.choose("max_seq_len", length, model_max_len, "the model's limit"),
         Pruning(rocket.prompt_budget, rocket.window_size) if rocket else None,
     )
     if not 2 <= limits.max_seq_len <= model_max_len:
@@ -163,7 +173,10 @@ def _resolve_speculation(options: Options, gpu: bool, reasons: Reasons) -> Specu
     most = reasons.choose("draft_tokens", options.draft_tokens, 3, "fewer when they do not pay")
     row_cost = _GPU_ROW_COST if gpu else _CPU_ROW_COST
     if options.speculate == "ngram":
-        return Speculation(most, repeat_earlier_text, _NGRAM_COST, row_cost)
+        longest = reasons.choose("ngram_size", options.ngram_size, MAX_MATCH, "the default")
+        return Speculation(
+            most, partial(repeat_earlier_text, longest=longest), _NGRAM_COST, row_cost
+        )
     return Speculation(most, None, _MTP_COST, row_cost)
 
 
@@ -173,6 +186,9 @@ def resolve_budget(options: Options, device: str, free_bytes: int, reasons: Reas
     if device == "cpu":
         share = min(int(free_bytes * _CPU_SHARE_OF_RAM), _CPU_MAX_DEFAULT_BYTES)
         default = share, "about a ninth of RAM, at most 8 GiB"
+    elif options.cache_fraction:
+        share = int(free_bytes * options.cache_fraction)
+        default = share, f"{options.cache_fraction:g} of {default[1]}"
     budget_bytes = options.cache_memory or default[0]
     why = "as given" if options.cache_memory else default[1]
     reasons.choices["cache_memory"] = budget_bytes, why
@@ -218,20 +234,39 @@ def make_cache(
     host_bytes: int = 0,
     disk_bytes: int | None = None,
     domains: Domains | None = None,
+    *,
+    limits: Limits,
+    reasons: Reasons,
 ) -> CacheManager:
     """Without `domains` as an arena laid them out, they are laid out for this budget."""
     count = options.domains if isinstance(options.domains, int) else 1
     domains = domains or Domains.over(spec, count, budget_bytes, granularity_bytes)
+    split = resolve_split(options, spec, limits, domains.count, reasons)
+    reuse = options.saves_snapshots if spec.state_bytes else options.prefix_cache
+    policy = Policy(
+        options.policy,
+        options.snapshot_interval,
+        options.snapshot_offsets,
+        configured_only=options.snapshots == "configured",
+    )
     cache = CacheManager(
         spec,
         budget_bytes,
         choose_chunk_bytes(budget_bytes // domains.count, granularity_bytes),
-        reuse=options.prefix_cache,
-        policy=Policy(options.policy, options.snapshot_interval, options.snapshot_offsets),
-        host_bytes=host_bytes,
+        reuse=reuse,
+        policy=policy,
+        host_bytes=host_bytes if reuse else 0,
         disk_bytes=disk_bytes,
         domains=domains,
+        split=split,
     )
+    if not split.elastic and cache.bytes_for(1) > budget_bytes:
+        raise ConfigError(
+            f"A cache of {format_size(budget_bytes)} leaves no page beside a fixed pool of at "
+            f"least {limits.num_rows} states, one for each request: that takes "
+            f"{format_size(cache.bytes_for(1))}. Raise --cache-memory, lower --max-batch-size, "
+            "or give --elastic."
+        )
     if cache.bytes_for(1) > budget_bytes:
         each = f" in each of {domains.count} domains" if domains.count > 1 else ""
         raise ConfigError(

@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
 from plait.cache.manager import CacheManager
+from plait.config.options import Options
+from plait.config.origins import Note
 from plait.config.settings import Reasons
 from plait.scheduler.capacity import Capacity
 from plait.scheduler.limits import Limits
@@ -42,6 +46,11 @@ def sizing(
     }
 
 
+def report(options: Options, reasons: Reasons) -> Sizing:
+    """For `plan`. A running engine logs these instead."""
+    return {"report": msgspec.to_builtins([*options.origins.notes, *reasons.notes])}
+
+
 def sizing_lines(found: Sizing) -> list[str]:
     lines = []
     for name, choice in found["choices"].items():
@@ -59,4 +68,5 @@ def sizing_lines(found: Sizing) -> list[str]:
         f"one state: {state}",
         f"requests that fit at once: {fits}",
         f"longest request: {found['max_request_tokens']} tokens",
+        *(str(Note(**note)) for note in found.get("report", ())),
     ]

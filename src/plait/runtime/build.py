@@ -9,6 +9,8 @@ from plait.cache.domains import Domains
 from plait.config.checkpoint import Checkpoint
 from plait.config.features import RocketSettings, skip_factors
 from plait.config.options import Options
+from plait.config.origins import log_notes
+from plait.config.pools import capped_budget
 from plait.config.settings import (
     make_cache,
     resolve_budget,
@@ -108,14 +110,26 @@ def _start_cache(
     executor: LocalExecutor, options: Options, design: Design, checkpoint: Checkpoint
 ) -> Built:
     settings, reasons, arena = design.settings, design.reasons, executor.arena
+    log_notes(reasons.notes)
     if settings.cuda_graphs:
         executor.capture_graphs()
     if executor.device.type == "cuda":
         executor.reserve_bytes = warm_up(executor, settings)
     room = executor.max_budget_bytes
     budget_bytes = resolve_budget(options, executor.device.type, room("device"), reasons)
+    unit, limits = arena.chunk_bytes, settings.limits
+    budget_bytes = capped_budget(options, design.spec, limits, budget_bytes, unit, reasons)
     lower = resolve_lower_budgets(options, room("host"), room("disk"), reasons)
-    cache = make_cache(options, design.spec, budget_bytes, arena.chunk_bytes, *lower, arena.domains)
+    cache = make_cache(
+        options,
+        design.spec,
+        budget_bytes,
+        unit,
+        *lower,
+        arena.domains,
+        limits=limits,
+        reasons=reasons,
+    )
     arena.chunk_bytes = cache.memory.chunk_bytes
     if executor.mover.disk:
         cache.restore(executor.mover.disk.scan())

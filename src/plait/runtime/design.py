@@ -9,6 +9,7 @@ from plait.config.checkpoint import Checkpoint
 from plait.config.features import Traits, conflict
 from plait.config.options import Options
 from plait.config.settings import Precision, Reasons, Settings, resolve_precision, resolve_settings
+from plait.config.trtllm import notes_for_model
 from plait.errors import ConfigError
 from plait.layers.attention import Attention
 from plait.layers.indexer import Indexer
@@ -62,4 +63,7 @@ def design_engine(checkpoint: Checkpoint, options: Options, *, sizing_only: bool
         raise ConfigError(why)
     if traits.indexer or options.sparse_attention:
         reasons.choose("sparse_attention", options.sparse_attention, "dsa", "it has an indexer")
+    reasons.notes.extend(
+        notes_for_model(options, CacheSpec(arrays), precision.device, checkpoint.setting)
+    )
     return Design(precision, settings, decoder, CacheSpec(arrays, settings.page_size), reasons)
