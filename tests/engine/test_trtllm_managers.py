@@ -196,6 +196,8 @@ def test_the_tightest_cap_wins(plan):
     found = plan(half, "kv_cache_config.max_tokens=8192", "max_batch_size=1", "device=cpu")
     assert 8192 <= found["max_request_tokens"] < 8192 * 1.05
     assert [note["key"] for note in found["report"]] == [half.partition("=")[0]]
+    fixed = "elastic=false", "state_share=0.8", "max_batch_size=1", "device=cpu"
+    assert 8192 <= plan("cache_tokens=8192", *fixed)["max_request_tokens"] < 8192 * 1.05
 
 
 def test_a_length_above_the_model_s_is_clamped_and_reported_once(

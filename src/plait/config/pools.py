@@ -31,14 +31,17 @@ def capped_budget(
     if options.cache_limit:
         caps.append((options.cache_limit, f"capped by {_key(options, 'cache_limit')}"))
     if options.cache_tokens and spec.kv_bytes_per_token:
-        pools = (
-            spec.pages_for(options.cache_tokens) * spec.slot_bytes(Kind.PAGE),
-            limits.num_rows * spec.slot_bytes(Kind.STATE),
-        )
+        kv_bytes = spec.pages_for(options.cache_tokens) * spec.slot_bytes(Kind.PAGE)
+        state_bytes = limits.num_rows * spec.slot_bytes(Kind.STATE)
+        if state_bytes and not options.elastic:
+            # Or the states' share would come out of those tokens.
+            share = _state_share(options, spec, limits)[0]
+            state_bytes = max(state_bytes, int(kv_bytes * share / (1 - share)))
+        pools = kv_bytes, state_bytes
         # Each pool takes whole chunks, and the rounding may itself make chunks larger.
         chunk_bytes = choose_chunk_bytes(2 * sum(pools), granularity_bytes)
         why = f"capped by {_key(options, 'cache_tokens')}: KV of {options.cache_tokens} tokens"
-        why += f", and {limits.num_rows} states" if spec.state_bytes else ""
+        why += ", and states beside it" if spec.state_bytes else ""
         caps.append((sum(-(-size // chunk_bytes) for size in pools) * chunk_bytes, why))
     if caps and min(caps)[0] < budget_bytes:
         budget_bytes, _ = reasons.choices["cache_memory"] = min(caps)
@@ -60,26 +63,27 @@ def resolve_split(
         reasons.choices["pools"] = "elastic", why
     else:
         reasons.choices["pools"] = "fixed", _chosen_by(options, "elastic") or "as given"
-    rows, share = limits.num_rows, options.state_share
-    if not options.elastic and not options.saves_snapshots:
-        share, why = 0, f"nothing is reused, so states get their floor of {rows} and KV the rest"
-    elif share:
-        why = f"from {_key(options, 'state_share')}"
-    elif options.elastic and not options.avg_seq_len:
+    if options.elastic and not (options.state_share or options.avg_seq_len):
         return Split()
-    else:
-        length = min(options.avg_seq_len or limits.max_seq_len // 2, limits.max_seq_len)
-        interval = options.snapshot_interval if options.saves_snapshots else None
-        states = (1 + (length // interval if interval else 0)) * spec.slot_bytes(Kind.STATE)
-        share = states / (states + spec.pages_for(length) * spec.slot_bytes(Kind.PAGE))
-        why = f"solved for requests of {length} tokens"
-        why += "" if options.avg_seq_len else ", half of max_seq_len"
+    share, why = _state_share(options, spec, limits)
     if options.elastic:
         reasons.choices["state_share"] = round(share, 4), f"{why}; only at the start"
         return Split(share)
-    why += f"; at least {rows} states" if share else ""
-    reasons.choices["state_share"] = round(share, 4), why
-    return Split(share, -(-rows // domains), elastic=False)
+    reasons.choices["state_share"] = round(share, 4), f"{why}; a floor of {limits.num_rows} states"
+    return Split(share, -(-limits.num_rows // domains), elastic=False)
+
+
+def _state_share(options: Options, spec: CacheSpec, limits: Limits) -> tuple[float, str]:
+    if not options.elastic and not options.saves_snapshots:
+        return 0, "nothing is reused, so KV gets all that states can spare"
+    if options.state_share:
+        return options.state_share, f"from {_key(options, 'state_share')}"
+    length = min(options.avg_seq_len or limits.max_seq_len // 2, limits.max_seq_len)
+    interval = options.snapshot_interval if options.saves_snapshots else None
+    states = (1 + (length // interval if interval else 0)) * spec.slot_bytes(Kind.STATE)
+    why = f"solved for requests of {length} tokens"
+    why += "" if options.avg_seq_len else ", half of max_seq_len"
+    return states / (states + spec.pages_for(length) * spec.slot_bytes(Kind.PAGE)), why
 
 
 def _explain_snapshots(options: Options, reasons: "Reasons") -> None:
