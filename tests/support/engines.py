@@ -26,20 +26,20 @@ _BULKY = dict(
     rope_parameters=dict(rope_type="default", rope_theta=10000.0),
 )
 SCALED = _BULKY if GPU else {}
+SMALL_ENGINE = dict(
+    dtype="float32",
+    cache_memory="256MiB" if GPU else "32MiB",
+    max_batch_size=16,
+    max_batch_tokens=512,
+    overlap=True,
+)
 
 
 class WatchedLLM(LLM):
     """Checks the cache after every step, and keeps every free slot full of NaN."""
 
     def __init__(self, model, **options):
-        defaults = dict(
-            dtype="float32",
-            cache_memory="256MiB" if GPU else "32MiB",
-            max_batch_size=16,
-            max_batch_tokens=512,
-            overlap=True,
-        )
-        super().__init__(model, **defaults | options)
+        super().__init__(model, **SMALL_ENGINE | options)
         self.engine, self.executor = self._engine, self._engine.executor
         self.plans, self.peak_active_bytes = [], 0
         self._poisoned = dict.fromkeys(Kind, ())

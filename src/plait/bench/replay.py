@@ -13,7 +13,8 @@ from plait.bench.plots import save
 from plait.bench.report import Report
 from plait.cache import CacheManager, Reuse
 from plait.config.options import Options
-from plait.config.settings import make_cache, usual_granularity_bytes
+from plait.config.settings import usual_granularity_bytes
+from plait.errors import ConfigError
 from plait.scheduler.limits import Limits
 from plait.sim.replay import replay
 from plait.sim.workloads import Workload
@@ -26,16 +27,9 @@ if TYPE_CHECKING:
 def cache_for(design: Design, options: Options, budget_bytes: int) -> CacheManager:
     """A disk tier is simulated if it is given a size. No file is written."""
     unit, host_bytes = usual_granularity_bytes(design.precision.device), options.host_cache or 0
-    return make_cache(
-        options,
-        design.spec,
-        budget_bytes,
-        unit,
-        host_bytes,
-        options.disk_cache_size,
-        limits=design.settings.limits,
-        reasons=design.reasons,
-    )
+    if design.settings.parallel.dp > 1:
+        raise ConfigError("A replay has one cache, so it cannot take --dp.")
+    return design.make_cache(options, budget_bytes, unit, host_bytes, options.disk_cache_size)
 
 
 def measure(workload: Workload, cache: CacheManager, limits: Limits, concurrency: int) -> Report:

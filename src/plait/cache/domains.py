@@ -1,6 +1,7 @@
 """How slot numbers divide among locality domains: parts of a device with memory of their own."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from plait.cache.spec import CacheSpec, Kind
@@ -23,18 +24,27 @@ class Domains:
 
     @classmethod
     def over(
-        cls, spec: CacheSpec, count: int, max_budget_bytes: int, granularity_bytes: int
+        cls,
+        spec: CacheSpec | Sequence[CacheSpec],
+        count: int,
+        max_budget_bytes: int,
+        granularity_bytes: int,
     ) -> "Domains":
-        """Room for any budget up to this one. Each domain begins where memory can be mapped."""
+        """Room for any budget up to this one. Each domain begins where memory can be mapped.
 
-        def span(slot_bytes: int) -> int:
-            if not slot_bytes:
+        With a spec for each of several ranks, that holds for them all.
+        """
+
+        def span(kind: Kind) -> int:
+            ranks = [spec] if isinstance(spec, CacheSpec) else spec
+            sizes = [size for rank in ranks if (size := rank.slot_bytes(kind))]
+            if not sizes:
                 return 1
-            unit = granularity_bytes // math.gcd(granularity_bytes, slot_bytes) if count > 1 else 1
-            most = min(-(-max_budget_bytes // (count * slot_bytes)), _MAX_SLOTS // count - unit)
+            unit = granularity_bytes // math.gcd(granularity_bytes, *sizes) if count > 1 else 1
+            most = min(-(-max_budget_bytes // (count * min(sizes))), _MAX_SLOTS // count - unit)
             return max(1, -(-most // unit)) * unit
 
-        return cls(count, (span(spec.slot_bytes(Kind.PAGE)), span(spec.slot_bytes(Kind.STATE))))
+        return cls(count, (span(Kind.PAGE), span(Kind.STATE)))
 
     def first_slot(self, kind: Kind, domain: int) -> int:
         return domain * self.spans[kind] + 1

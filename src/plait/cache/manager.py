@@ -85,6 +85,12 @@ class CacheManager:
         """How many of `tokens` some tier could spare computing. Changes nothing."""
         return max(tier.tree.match(tokens[:-1], salt).length for tier in self.tiers.all)
 
+    def pull(self, tokens: Ints, salt: str = "") -> int:
+        """Like `match`, but 0 for under a page more than a prefix that every cache should have."""
+        length = self.match(tokens, salt)
+        least = self._demand.common_length(tokens, salt) + self.spec.page_size if length else 1
+        return length if length >= least else 0
+
     def claim(self, tokens: Ints, salt: str = "") -> Callable[[], None]:
         """Favour the snapshot that a queued request will use, until the answer is called."""
         matches = (tier.tree.match(tokens[:-1], salt) for tier in self.tiers.all)
@@ -272,15 +278,13 @@ class CacheManager:
 
     def usage(self) -> dict[str, dict[str, int]]:
         """Bytes by tier. Active bytes are held by a lease; cached bytes can be evicted."""
-        held = zip(self.memory.pools, self._held_by_leases(), strict=True)
-        return self.tiers.usage(
-            sum(len(np.unique(np.concatenate(ids))) * pool.slot_bytes for pool, ids in held)
-        )
+        held = (len(np.unique(np.concatenate(ids))) for ids in self._held_by_leases())
+        return self.tiers.usage(sum(self.memory.room.bytes_of(*held)))
 
     def domain_usage(self) -> list[dict[str, int]]:
         pools, usage = self.memory.pools, []
         for domain, live in enumerate(self._resumer.placement.live):
-            kv, state = (pool.regions[domain].num_used * pool.slot_bytes for pool in pools)
+            kv, state = self.memory.room.bytes_of(*(p.regions[domain].num_used for p in pools))
             usage.append({"running_requests": live, "kv_bytes": kv, "state_bytes": state})
         return usage
 

@@ -38,7 +38,7 @@ class Memory:
             Pool(spec.slot_bytes(Kind.PAGE), domains.count, domains.spans[Kind.PAGE]),
             Pool(spec.slot_bytes(Kind.STATE), domains.count, domains.spans[Kind.STATE]),
         )
-        self._room, self._ops = room, ops
+        self.room, self._ops = room, ops
         self._regions = list(zip(self.pages.regions, self.states.regions, strict=True))
         self.page_moves = 0
         """Goes up whenever a page changes slot, which outdates page tables."""
@@ -46,16 +46,16 @@ class Memory:
 
     @property
     def active_bytes(self) -> int:
-        return sum(pool.num_active * pool.slot_bytes for pool in self.pools)
+        return sum(self.room.bytes_of(self.pages.num_active, self.states.num_active))
 
     @property
     def used_bytes(self) -> int:
-        return sum(pool.num_used * pool.slot_bytes for pool in self.pools)
+        return sum(self.room.bytes_of(self.pages.num_used, self.states.num_used))
 
     def pages_beside(self, num_states: int, budget_bytes: int | None = None) -> int:
         """What one domain holds when it has nothing else. Negative if the states do not fit."""
         chunks = self._chunks if budget_bytes is None else self._chunks_in(budget_bytes)
-        return self._room.pages_beside(num_states, chunks)
+        return self.room.pages_beside(num_states, chunks)
 
     def least_budget(self, suffices: Callable[[int], bool]) -> int:
         step = self.chunk_bytes * self.domains.count
@@ -74,12 +74,12 @@ class Memory:
     def spare_pages(self, domain: int, num_states: int = 0) -> int:
         """What would fit beside this many more states, once everything idle was evicted."""
         pages, states = self._regions[domain]
-        most = self._room.pages_beside(states.num_active + num_states, self._chunks)
+        most = self.room.pages_beside(states.num_active + num_states, self._chunks)
         return most - pages.num_active
 
     def make_room(self, num_pages: int, num_states: int, domain: int = 0) -> bool:
         """Have this many free slots in the pools, if that takes no eviction."""
-        room, chunks, (pages, states) = self._room, self._chunks, self._regions[domain]
+        room, chunks, (pages, states) = self.room, self._chunks, self._regions[domain]
         if num_pages <= len(pages.free) and num_states <= len(states.free):
             return True
         needed = pages.num_used + num_pages, states.num_used + num_states
@@ -94,15 +94,15 @@ class Memory:
     def resize(self, budget_bytes: int) -> None:
         """Everything in use must already fit."""
         self.budget_bytes, self._chunks = budget_bytes, self._chunks_in(budget_bytes)
-        wanted = self._room.split_states(self._chunks)
+        wanted = self.room.split_states(self._chunks)
         for domain, (pages, states) in enumerate(self._regions):
-            most = self._room.most(Kind.STATE, pages.num_used, self._chunks)
+            most = self.room.most(Kind.STATE, pages.num_used, self._chunks)
             assert states.num_used <= most
             self._partition(domain, Kind.STATE, min(max(wanted, states.num_used), most))
 
     def check(self) -> None:
         for pages, states in self._regions:
-            assert pages.capacity <= self._room.most(Kind.PAGE, states.capacity, self._chunks)
+            assert pages.capacity <= self.room.most(Kind.PAGE, states.capacity, self._chunks)
 
     def _chunks_in(self, budget_bytes: int) -> int:
         """For each domain."""
@@ -111,9 +111,9 @@ class Memory:
     def _partition(self, domain: int, kind: Kind, count: int) -> None:
         """Give `kind` at least `count` slots, and the other kind the rest."""
         other, slots = Kind(1 - kind), [0, 0]
-        slots[other] = self._room.most(other, count, self._chunks)
-        exact = self._room.is_fixed
-        slots[kind] = count if exact else self._room.most(kind, slots[other], self._chunks)
+        slots[other] = self.room.most(other, count, self._chunks)
+        exact = self.room.is_fixed
+        slots[kind] = count if exact else self.room.most(kind, slots[other], self._chunks)
         for each, pool in zip(Kind, self.pools, strict=True):
             if not pool.slot_bytes:
                 slots[each] = 0
@@ -126,4 +126,6 @@ class Memory:
                 self.page_moves += each is Kind.PAGE
         page_chunks = -(-slots[Kind.PAGE] * self.pages.slot_bytes // self.chunk_bytes)
         pool_chunks = page_chunks, self._chunks - page_chunks
-        self._ops.append(Partition(self._chunks, pool_chunks, domain, (slots[0], slots[1])))
+        self._ops.append(
+            Partition(self._chunks, pool_chunks, domain, (slots[0], slots[1]), self.chunk_bytes)
+        )

@@ -32,6 +32,7 @@ class Partition:
     domain: int = 0
     pool_slots: tuple[int, int] = (0, 0)
     """The slots that each pool has there, for a rank whose slots have sizes of their own."""
+    chunk_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,10 @@ class Transferred(NamedTuple):
     id: int
     failed_keys: frozenset[int] = frozenset()
     """What could not be read or written in the lowest of the two tiers."""
+
+    @classmethod
+    def of_all(cls, ranks: "list[Transferred]") -> "Transferred":
+        return ranks[0]._replace(failed_keys=frozenset().union(*(one.failed_keys for one in ranks)))
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ class Room:
     """Ranks number their slots alike but size them for their own layers. All must have room."""
 
     def __init__(self, ranks: Sequence[CacheSpec], chunk_bytes: int, split: Split) -> None:
-        self.chunk_bytes, self._split = chunk_bytes, split
+        self.ranks, self.chunk_bytes, self._split = ranks, chunk_bytes, split
         self._sizes = {(spec.slot_bytes(Kind.PAGE), spec.slot_bytes(Kind.STATE)) for spec in ranks}
         self.is_fixed = not split.elastic and all(map(any, zip(*self._sizes, strict=True)))
 
@@ -44,6 +44,10 @@ class Room:
                 return -1
             num_states = fixed
         return self.most(Kind.PAGE, num_states, chunks)
+
+    def bytes_of(self, num_pages: int, num_states: int) -> tuple[int, int]:
+        """Of each kind, on the rank where they come to most."""
+        return max(((num_pages * page, num_states * state) for page, state in self._sizes), key=sum)
 
     def split_states(self, chunks: int) -> int:
         whole = self.most(Kind.STATE, 0, chunks)

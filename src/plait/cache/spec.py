@@ -31,6 +31,9 @@ class CacheArray:
     kind: Kind
     shape: tuple[int, ...]
     dtype: str
+    shard_axis: int = 0
+    segments: tuple[tuple[int, int], ...] = ()
+    """If a rank has only a part: its runs along that axis of the whole, as (first, length)."""
 
     @property
     def num_bytes(self) -> int:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -101,15 +101,23 @@ class LowerTier(Tier):
     """Host memory or disk. Every snapshot here has a key, even for a model without state."""
 
     def __init__(
-        self, name: TierName, spec: CacheSpec, budget_bytes: int, ranking: Ranking, ops: list[Op]
+        self,
+        name: TierName,
+        spec: CacheSpec,
+        ranks: Sequence[CacheSpec],
+        budget_bytes: int,
+        ranking: Ranking,
+        ops: list[Op],
     ) -> None:
+        """Each entry is charged what it takes on the rank where it is largest."""
         self.pages, self.states = Keys(name, ops), Keys(name, ops)
         super().__init__(name, spec, self.pages, self.states, ranking)
         self.budget_bytes = budget_bytes
         # Random, so that no file from another run can pass for one of this run's.
         self._next_key = secrets.randbits(62)
-        self._spec = spec
-        self.page_bytes = self._bytes_of(Kind.PAGE)
+        self.page_bytes, self._state_bytes = (
+            max(self._bytes_of(rank, kind) for rank in ranks) for kind in Kind
+        )
 
     @property
     def used_bytes(self) -> int:
@@ -117,7 +125,7 @@ class LowerTier(Tier):
 
     def snapshot_bytes(self, record: Record) -> int:
         described = record.tokens.size * 4 + record.pages.size * 8 + len(record.salt.encode())
-        return self._bytes_of(Kind.STATE) + (described + _FILE_BYTES) * (self.name == "disk")
+        return self._state_bytes + (described + _FILE_BYTES) * (self.name == "disk")
 
     def new_keys(self, count: int) -> Ints:
         self._next_key += count
@@ -144,7 +152,7 @@ class LowerTier(Tier):
         for point in [node.point for node in doomed if node.point]:
             self.remove(point)
 
-    def _bytes_of(self, kind: Kind) -> int:
+    def _bytes_of(self, spec: CacheSpec, kind: Kind) -> int:
         if self.name == "disk":
-            return self._spec.slot_bytes(kind) + _FILE_BYTES
-        return self._spec.blocks_for(kind) * self._spec.block_bytes
+            return spec.slot_bytes(kind) + _FILE_BYTES
+        return spec.blocks_for(kind) * spec.block_bytes

@@ -45,9 +45,10 @@ class Tiers:
 
         self._demand, self.memory, self.ops = demand, memory, ops
         self.device = Device(spec, memory, ranking, ops)
-        self.lower = {"host": LowerTier("host", spec, budgets[0], ranking(), ops)}
+        ranks = memory.room.ranks
+        self.lower = {"host": LowerTier("host", spec, ranks, budgets[0], ranking(), ops)}
         if budgets[1] is not None:
-            self.lower["disk"] = LowerTier("disk", spec, budgets[1], ranking(), ops)
+            self.lower["disk"] = LowerTier("disk", spec, ranks, budgets[1], ranking(), ops)
         self.all = [*self.device.tiers, *self.lower.values()]
         self.traffic = Traffic(spec, self.device, list(self.lower.values()), demand, ops)
         self.ops += [Resize(t.name, t.budget_bytes) for t in self.lower.values() if t.budget_bytes]
@@ -110,7 +111,7 @@ class Tiers:
                 "snapshots": snapshots,
             }
 
-        kv_bytes, state_bytes = (pool.num_used * pool.slot_bytes for pool in self.memory.pools)
+        kv_bytes, state_bytes = self.memory.room.bytes_of(*(p.num_used for p in self.memory.pools))
         device = self.memory.budget_bytes, active_bytes, kv_bytes, state_bytes
         usage = {"device": row(*device, sum(len(tier.nodes) for tier in self.device.tiers))}
         usage |= dict.fromkeys(("host", "disk"), row(0, 0, 0, 0, 0))

@@ -45,10 +45,11 @@ def _plan(args: argparse.Namespace) -> None:
     device, reasons, weight_bytes = (
         design.precision.device,
         design.reasons,
-        design.decoder.weight_bytes,
+        max(rank.weight_bytes for rank in design.ranks),
     )
+    ram_bytes = settings.usable_ram_bytes() // len(design.ranks)
     budget_bytes = settings.resolve_budget(
-        options, device, options.cache_memory or settings.usable_ram_bytes(), reasons
+        options, device, options.cache_memory or ram_bytes, reasons
     )
     if device == "cuda" and not options.cache_memory:
         budget_bytes = max(0, args.gpu_memory - weight_bytes - _RESERVE_BYTES)
@@ -64,16 +65,14 @@ def _plan(args: argparse.Namespace) -> None:
     settings.resolve_lower_budgets(options, sys.maxsize, sys.maxsize, reasons)
     unit = settings.usual_granularity_bytes(device)
     limits = design.settings.limits
-    budget_bytes = capped_budget(options, design.spec, limits, budget_bytes, unit, reasons)
+    budget_bytes = capped_budget(options, design.widest, limits, budget_bytes, unit, reasons)
     try:
-        cache = settings.make_cache(
-            options, design.spec, budget_bytes, unit, limits=limits, reasons=reasons
-        )
+        cache = design.make_cache(options, budget_bytes, unit)
     except ConfigError:
         if budget_bytes:
             raise
         cache = CacheManager(design.spec, 0, unit)
-    found = sizing(cache, limits, weight_bytes, reasons, args.lengths) | report(options, reasons)
+    found = sizing(cache, limits, design.sizes, reasons, args.lengths) | report(options, reasons)
     print(*sizing_lines(found), sep="\n", file=sys.stderr if args.json else sys.stdout)
     if args.json:
         print(json.dumps({"model": args.model} | found))

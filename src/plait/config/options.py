@@ -156,7 +156,7 @@ def read_options(
 
     Each may use TensorRT-LLM's keys. Those without effect go into `origins`, and to the `log`.
     """
-    in_file, given = _read_file(Path(config)) if config is not None else {}, dict(given)
+    in_file, given = read_file(Path(config)) if config is not None else {}, dict(given)
     # Options that were read before come back here on their way to a server or an engine.
     earlier = [_origins(one.pop("origins")) for one in (in_file, given) if "origins" in one]
     layers = [Layer(in_file, f" in {config}", is_file=True), Layer(given, "")]
@@ -264,7 +264,7 @@ for _tag in ("bool", "int", "float", "timestamp"):
     _TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
-def _read_file(path: Path) -> dict[Any, Any]:
+def read_file(path: Path) -> dict[Any, Any]:
     try:
         # From a stream, an error does not quote its line, which may hold the key.
         with path.open("rb") as file:

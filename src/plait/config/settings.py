@@ -1,6 +1,7 @@
 """Resolves options once, by pure functions that record why each choice was made."""
 
 import mmap
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
@@ -13,6 +14,7 @@ from plait.config.checkpoint import Checkpoint
 from plait.config.features import RocketSettings
 from plait.config.options import Options
 from plait.config.origins import Note
+from plait.config.parallel import Parallel
 from plait.config.pools import resolve_split
 from plait.errors import CheckpointError, ConfigError
 from plait.scheduler.limits import Limits, Pruning
@@ -76,6 +78,8 @@ class Settings:
     cuda_graphs: bool
     speculation: Speculation | None
     topology: Topology
+    parallel: Parallel
+    collectives: str
 
 
 def resolve_device(options: Options, has_gpu: bool) -> tuple[str, str]:
@@ -112,6 +116,7 @@ def resolve_settings(
     model_max_len: int,
     kv_bytes_per_token: int,
     own_domains: int | None,
+    parallel: Parallel,
     reasons: Reasons,
 ) -> Settings:
     """`own_domains` are the device's, or None if it is not there to be asked."""
@@ -127,6 +132,7 @@ def resolve_settings(
         reasons.choose("max_batch_tokens", options.max_batch_tokens, 8192 if gpu else 1024, usual),
         reasons.choose("max_seq_len", length, model_max_len, "the model's limit"),
         Pruning(rocket.prompt_budget, rocket.window_size) if rocket else None,
+        parallel.pp,
     )
     if not 2 <= limits.max_seq_len <= model_max_len:
         raise ConfigError(
@@ -146,7 +152,25 @@ def resolve_settings(
     overlap = reasons.choose("overlap", options.overlap, gpu, usual)
     speculation = _resolve_speculation(options, gpu, reasons)
     topology, graphs = _resolve_topology(options, own_domains, reasons), gpu and options.cuda_graphs
-    return Settings(limits, page_size, 2 if overlap else 1, graphs, speculation, topology)
+    collectives = _resolve_collectives(options, parallel, gpu, reasons)
+    if graphs and collectives == "gloo" and parallel.tp * parallel.dp > 1:
+        graphs = reasons.choose("cuda_graphs", None, False, "a graph cannot hold gloo's calls")
+    depth = parallel.pp + overlap
+    return Settings(limits, page_size, depth, graphs, speculation, topology, parallel, collectives)
+
+
+def _resolve_collectives(options: Options, parallel: Parallel, gpu: bool, reasons: Reasons) -> str:
+    if len(parallel.places) == 1:
+        return "none"
+    if options.collectives == "nccl" and not gpu:
+        raise ConfigError("--collectives nccl needs GPUs.")
+    why = f"tp {parallel.tp} x pp {parallel.pp} x dp {parallel.dp}"
+    reasons.choices["ranks"] = len(parallel.places), why
+    if parallel.pp > 1:
+        why = "as given" if options.pp_partition else "as even as they can be"
+        reasons.choices["pp_partition"] = ",".join(map(str, parallel.partition)), why
+    usual = ("nccl", "the default on GPUs") if gpu else ("gloo", "the default on CPUs")
+    return reasons.choose("collectives", options.collectives, *usual)
 
 
 def _resolve_topology(options: Options, own: int | None, reasons: Reasons) -> Topology:
@@ -237,6 +261,7 @@ def make_cache(
     *,
     limits: Limits,
     reasons: Reasons,
+    ranks: Sequence[CacheSpec] = (),
 ) -> CacheManager:
     """Without `domains` as an arena laid them out, they are laid out for this budget."""
     count = options.domains if isinstance(options.domains, int) else 1
@@ -259,6 +284,7 @@ def make_cache(
         disk_bytes=disk_bytes,
         domains=domains,
         split=split,
+        ranks=ranks,
     )
     if not split.elastic and cache.bytes_for(1) > budget_bytes:
         raise ConfigError(

@@ -32,22 +32,31 @@ def error_from(failure: Failure) -> errors.PlaitError:
     return getattr(errors, failure.kind, errors.EngineDeadError)(failure.message)
 
 
+def start_python(module: str, sockets: list[socket.socket]) -> "subprocess.Popen[bytes]":
+    """Hands `sockets` over, with their descriptors as its arguments."""
+    descriptors = [one.fileno() for one in sockets]
+    try:
+        return subprocess.Popen(
+            # -P: a file in the working folder must not shadow a module.
+            [sys.executable, "-P", "-m", module, *map(str, descriptors)],
+            pass_fds=descriptors,
+            stdin=subprocess.DEVNULL,
+            stdout=2,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            # Ctrl-C goes to the front alone, which decides when the engine stops.
+            start_new_session=True,
+        )
+    finally:
+        for one in sockets:
+            one.close()
+
+
 class EngineProcess:
     """The engine exits when its connection closes, so it cannot outlive this process."""
 
     def __init__(self, model: str, options: Options) -> None:
         ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                # -P: a file in the working folder must not shadow a module.
-                [sys.executable, "-P", "-m", "plait.runtime.worker", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=2,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                # Ctrl-C goes to the front alone, which decides when the engine stops.
-                start_new_session=True,
-            )
+        self._process = start_python("plait.runtime.worker", [theirs])
         self._channel = Channel(ours.detach(), FromEngine)
         self._channel.send(Start(model, options))
         self._outbox: queue.SimpleQueue[ToEngine] = queue.SimpleQueue()

@@ -25,7 +25,7 @@ PendingMasks = Callable[[Ints | None], Masks]
 """Takes the plan's drafts."""
 
 # With only transfers or grammars to wait for, this is how long a new request can go unnoticed.
-_IDLE_WAIT_SECONDS = 0.002
+IDLE_WAIT_SECONDS = 0.002
 
 
 class Executor(Protocol):
@@ -64,11 +64,20 @@ class Engine:
         self.executor, self.guides = executor, guides or Guides(_no_vocabulary)
         self._depth = depth
         self._in_flight: deque[tuple[Plan, PendingResult]] = deque()
+        self.is_due = False
+        """Nothing more can be planned until the oldest plan is collected."""
+
+    @property
+    def num_requests(self) -> int:
+        return self.scheduler.num_waiting + self.scheduler.num_running + len(self.guides.compiling)
+
+    @property
+    def is_stepping(self) -> bool:
+        return bool(self._in_flight)
 
     @property
     def busy(self) -> bool:
-        requests = self.scheduler.num_waiting or self.scheduler.num_running or self.guides.compiling
-        return bool(self._in_flight or requests or self.cache.transfers_in_flight)
+        return bool(self._in_flight or self.num_requests or self.cache.transfers_in_flight)
 
     def add(self, request: Request) -> None:
         """Raises RequestError if it could never finish."""
@@ -91,22 +100,30 @@ class Engine:
 
     def step(self) -> Progress | None:
         """Submit a plan if there is one, and collect the oldest unless the queue has room."""
+        return self.begin_step() or self.end_step()
+
+    def begin_step(self) -> Progress | None:
+        """Never waits for the device. Returns only refusals."""
         if self.guides.compiling and (refusals := self._queue_compiled()):
             return Progress(NO_IDS.astype("int64"), NO_IDS, failed=refusals)
         self._collect_transfers(0)
-        plan = self.scheduler.schedule()
+        plan = self.scheduler.schedule() if len(self._in_flight) < self._depth else None
         if plan is not None:
             masks = partial(self._masks, plan) if self.guides.constrain(plan) else None
             self._in_flight.append((plan, self.executor.submit(plan, masks)))
         else:
             self._apply_ops()
+        full = plan is None or plan.width > 1 or len(self._in_flight) >= self._depth
+        self.is_due = full and bool(self._in_flight)
+        return None
+
+    def end_step(self) -> Progress | None:
         if self._in_flight:
-            full = plan is None or plan.width > 1 or len(self._in_flight) >= self._depth
-            return self._collect_oldest() if full else None
+            return self._collect_oldest() if self.is_due else None
         if self.cache.transfers_in_flight:
-            self._collect_transfers(_IDLE_WAIT_SECONDS)
+            self._collect_transfers(IDLE_WAIT_SECONDS)
         elif self.guides.compiling:
-            time.sleep(_IDLE_WAIT_SECONDS)
+            time.sleep(IDLE_WAIT_SECONDS)
         return None
 
     def capacity(self) -> Capacity:
@@ -176,6 +193,10 @@ class Engine:
             self.guides.close()
             self.executor.close()
 
+    def abandon(self) -> None:
+        """Free the memory of an engine whose cache cannot be trusted."""
+        self.executor.close()
+
     def _queue_compiled(self) -> dict[int, str]:
         refusals = {}
         for request in self.guides.take_compiled():
@@ -188,6 +209,8 @@ class Engine:
 
     def _masks(self, plan: Plan, drafts: Ints | None) -> Masks:
         for earlier, result in self._in_flight:
+            if earlier is plan:
+                break
             self.guides.follow(earlier, result())
         return self.guides.masks(plan, drafts)
 

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from plait.config.options import Options
+from plait.errors import EngineDeadError, PlaitError
 from plait.scheduler.capacity import Capacity
 from plait.scheduler.plan import Progress
 from plait.scheduler.request import Request
@@ -64,6 +65,12 @@ class Failure(_Message):
     param: str | None = None
 
 
+def failure_of(error: Exception) -> Failure:
+    if isinstance(error, PlaitError):
+        return Failure(type(error).__name__, str(error), getattr(error, "param", None))
+    return Failure(EngineDeadError.__name__, f"The engine failed: {error!r}")
+
+
 class Ready(_Message):
     info: EngineInfo
 
@@ -106,8 +113,14 @@ class Channel:
         self._encoder = msgspec.msgpack.Encoder(enc_hook=_encode_array)
         self._decoder = msgspec.msgpack.Decoder(incoming, dec_hook=_decode_array)
 
-    def send(self, message: ToEngine | FromEngine) -> None:
-        self._connection.send_bytes(self._encoder.encode(message))
+    def encode(self, message: msgspec.Struct) -> bytes:
+        return self._encoder.encode(message)
+
+    def send_encoded(self, message: bytes) -> None:
+        self._connection.send_bytes(message)
+
+    def send(self, message: msgspec.Struct) -> None:
+        self.send_encoded(self.encode(message))
 
     def receive(self) -> Any:
         """The next message, or None once the other end is gone."""

@@ -25,6 +25,7 @@ from plait.frontend.outputs import RequestOutput
 from plait.frontend.params import SamplingParams
 from plait.frontend.requests import Prompt, RequestMaker
 from plait.frontend.tokenizer import Message, Tokenizer
+from plait.runtime.ranks.torchrun import follow_if_launched
 from plait.scheduler.capacity import Capacity
 from plait.scheduler.request import Request
 
@@ -114,6 +115,7 @@ class AsyncLLM:
         **options: Any,
     ) -> None:
         self.options = read_options(options, config, set)
+        follow_if_launched(model, self.options)
         checkpoint = Checkpoint.open(model)
         self._engine = EngineProcess(checkpoint.name, self.options)
         self._close = weakref.finalize(self, self._engine.close)

@@ -22,7 +22,8 @@ from plait.frontend.outputs import RequestOutput
 from plait.frontend.params import SamplingParams
 from plait.frontend.requests import Prompt, RequestMaker
 from plait.frontend.tokenizer import Message, Tokenizer
-from plait.runtime.build import build_engine
+from plait.runtime.build import start_engine
+from plait.runtime.ranks.torchrun import follow_if_launched
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -39,13 +40,13 @@ class LLM:
         **options: Any,
     ) -> None:
         self.options = read_options(options, config, set)
+        follow_if_launched(model, self.options)
         checkpoint = Checkpoint.open(model)
         tokenizer = Tokenizer(checkpoint.folder)
-        built = build_engine(checkpoint, self.options)
-        self._engine = built.engine
-        self._close = weakref.finalize(self, built.engine.close)
+        self._engine, info = start_engine(checkpoint, self.options)
+        self._close = weakref.finalize(self, self._engine.close)
         self._close.atexit = bool(self.options.disk_cache)
-        self._maker = RequestMaker(checkpoint, tokenizer, built.info)
+        self._maker = RequestMaker(checkpoint, tokenizer, info)
         self._lock = threading.Lock()
 
     def generate(
@@ -157,7 +158,7 @@ class LLM:
             except BaseException:
                 # A step was left half done, so nothing in the cache can be trusted or kept.
                 self._close.detach()
-                engine.executor.close()
+                engine.abandon()
                 raise
 
 

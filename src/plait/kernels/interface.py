@@ -110,6 +110,8 @@ class Choices(NamedTuple):
 
     experts: Tensor
     shares: Tensor
+    partial: bool = False
+    """One past the last expert may occur. It stands for another rank's, and adds nothing."""
 
 
 class Kernels(Protocol):

@@ -11,6 +11,7 @@ from plait.layers.base import Layer, Step, Weight, prefixed
 from plait.layers.linear import Linear
 from plait.layers.norm import RmsNorm
 from plait.layers.rope import Rope
+from plait.layers.shards import Shards, in_sections, sharded_array, spread
 
 
 class Attention(Layer):
@@ -34,7 +35,9 @@ class Attention(Layer):
     ) -> None:
         super().__init__()
         self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size
-        self.rope, self.gated, self.kv_dtype = rope, gated, kv_dtype
+        self.rope, self.gated = rope, gated
+        shape = kv_heads, head_size
+        self._arrays = [CacheArray(name, Kind.PAGE, shape, kv_dtype) for name in KvPages._fields]
         self.scale = head_size**-0.5 if scale is None else scale
         kv_size = kv_heads * head_size
         sizes = {"q_proj": heads * head_size * (1 + gated), "k_proj": kv_size, "v_proj": kv_size}
@@ -44,8 +47,15 @@ class Attention(Layer):
         self.key_norm = head_norm(head_size) if head_norm else None
 
     def cache_arrays(self) -> list[CacheArray]:
-        shape = self.kv_heads, self.head_size
-        return [CacheArray(name, Kind.PAGE, shape, self.kv_dtype) for name in KvPages._fields]
+        return self._arrays
+
+    def shard(self, shards: Shards) -> None:
+        heads, kv_heads = shards.tensor.heads(self.heads, self.kv_heads, "attention heads")
+        size, self.heads, self.kv_heads = self.head_size, len(heads), len(kv_heads)
+        parts = spread(heads, size * (1 + self.gated)), *[spread(kv_heads, size)] * 2
+        self.qkv.keep_outputs(in_sections(list(self.qkv.out_sizes.values()), parts))
+        self.out.keep_inputs(spread(heads, size), shards.tensor)
+        self._arrays = [sharded_array(array, 0, [kv_heads]) for array in self._arrays]
 
     def weights(self) -> dict[str, Weight]:
         weights = self.qkv.weights() | self.out.weights()

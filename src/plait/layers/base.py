@@ -1,7 +1,7 @@
 """What every layer has in common."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from plait.cache.spec import CacheArray
 from plait.kernels.interface import Kernels
 from plait.kernels.layout import Layout
+from plait.layers.shards import Alone, Pooled, Shards, Team
 from plait.layers.sparse import Sparse
 
 
@@ -21,6 +22,9 @@ class Step(NamedTuple):
     sparse: Sparse | None
     replays: list[Callable[[Layout], Tensor]]
     """The recurrent kernels of a step with drafts, to run again once acceptance is known."""
+    team: Team = Alone()
+    """The ranks that have the other parts of each layer."""
+    pooled: Pooled | None = None
 
     def recur(self, kernel: Callable[[Layout], Tensor]) -> Tensor:
         """The kernel's inputs must stay as they are for the rest of the step."""
@@ -53,6 +57,8 @@ class Weight:
     stored_shape: tuple[int, ...] | None = None
     """Needed only where `convert` changes the shape."""
     projection: Projection | None = None
+    kept: Mapping[int, Tensor] = field(default_factory=dict)
+    """By axis of the stored tensor: the only indices to read, in their order. Before `convert`."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -90,6 +96,10 @@ class Layer(nn.Module):
     def bind_cache(self, name: str, pools: Mapping[str, Tensor]) -> None:
         """`name` is this layer's own, which prefixes its arrays in `pools`."""
         self.cache = {array.name: pools[f"{name}.{array.name}"] for array in self.cache_arrays()}
+
+    def shard(self, shards: Shards) -> None:
+        """Keep one rank's part, before any memory is taken. The ranks' outputs then add up."""
+        raise NotImplementedError
 
     def weights(self) -> dict[str, Weight]:
         """By their usual names in a checkpoint, relative to this layer."""

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from plait.cache.spec import CacheArray
 from plait.layers.base import Layer, Step, Weight, prefixed, prefixed_arrays
+from plait.layers.shards import Shards
 
 
 class Branches(Layer):
@@ -26,6 +27,10 @@ class Branches(Layer):
     def bind_cache(self, name: str, pools: Mapping[str, Tensor]) -> None:
         for branch, layer in self.layers.items():
             layer.bind_cache(f"{name}.{branch}", pools)
+
+    def shard(self, shards: Shards) -> None:
+        for layer in self.layers.values():
+            layer.shard(shards)
 
     def weights(self) -> dict[str, Weight]:
         weights: dict[str, Weight] = {}

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from plait.cache.spec import CacheArray, Kind
 from plait.layers.base import Layer, Step, Weight, dtype_name, placeholder, prefixed
 from plait.layers.linear import Linear
+from plait.layers.shards import Segments, Shards, in_sections, indices, sharded_array
 
 
 class CausalConv(nn.Module):
@@ -19,10 +20,19 @@ class CausalConv(nn.Module):
         self.bias = placeholder(channels) if bias else None
         self.silu = silu
         self.cache_array = CacheArray("conv", Kind.STATE, (size - 1, channels), dtype_name(dtype))
+        self._kept: dict[int, Tensor] = {}
+
+    def keep(self, channels: Segments) -> None:
+        self._kept, count = {0: indices(channels)}, sum(map(len, channels))
+        self.taps = placeholder(len(self.taps), count)
+        self.bias = None if self.bias is None else placeholder(count)
+        self.cache_array = sharded_array(self.cache_array, 1, channels)
 
     def weights(self) -> dict[str, Weight]:
-        weights = {"weight": Weight(self.taps.T[:, None], dummy_mean=0.25)}
-        return weights if self.bias is None else weights | {"bias": Weight(self.bias)}
+        weights = {"weight": Weight(self.taps.T[:, None], dummy_mean=0.25, kept=self._kept)}
+        if self.bias is not None:
+            weights["bias"] = Weight(self.bias, kept=self._kept)
+        return weights
 
     def forward(self, x: Tensor, states: Tensor, step: Step) -> Tensor:
         kernel = step.kernels.causal_conv
@@ -40,6 +50,13 @@ class GatedConv(Layer):
 
     def cache_arrays(self) -> list[CacheArray]:
         return [self.conv.cache_array]
+
+    def shard(self, shards: Shards) -> None:
+        width = self.out.shape[1]
+        own = shards.tensor.span(width, "channels of a convolution", self.out.input_unit)
+        self.project.keep_outputs(in_sections([width] * 3, [own] * 3))
+        self.conv.keep([own])
+        self.out.keep_inputs(own, shards.tensor)
 
     def weights(self) -> dict[str, Weight]:
         return self.project.weights() | prefixed("conv", self.conv.weights()) | self.out.weights()

@@ -1,6 +1,6 @@
 """Gated delta net (arXiv 2412.06464): a short convolution, then the gated delta rule."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -12,6 +12,7 @@ from plait.layers.base import Layer, Step, Weight, placeholder, prefixed
 from plait.layers.conv import CausalConv
 from plait.layers.linear import Linear
 from plait.layers.norm import RmsNorm
+from plait.layers.shards import Shards, in_sections, indices, sharded_array, spread
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,9 @@ class GatedDeltaNet(Layer):
         interleaved: bool = False,
     ) -> None:
         super().__init__()
-        self.shape, self.state_dtype = shape, state_dtype
+        recurrent = shape.value_heads, shape.value_size, shape.key_size
+        self.shape, self._array = shape, CacheArray("recurrent", Kind.STATE, recurrent, state_dtype)
+        self._kept: dict[int, Tensor] = {}
         channels, heads, inner = sum(shape.sections), shape.value_heads, shape.sections[2]
         sizes = {
             "in_proj_qkv": channels,
@@ -71,18 +74,26 @@ class GatedDeltaNet(Layer):
         self.out = Linear(inner, {"out_proj": width}, dtype)
 
     def cache_arrays(self) -> list[CacheArray]:
-        shape = self.shape
-        recurrent = shape.value_heads, shape.value_size, shape.key_size
-        return [
-            CacheArray("recurrent", Kind.STATE, recurrent, self.state_dtype),
-            self.conv.cache_array,
-        ]
+        return [self._array, self.conv.cache_array]
+
+    def shard(self, shards: Shards) -> None:
+        whole = self.shape
+        heads, key_heads = shards.tensor.heads(whole.value_heads, whole.key_heads, "delta heads")
+        keys, values = spread(key_heads, whole.key_size), spread(heads, whole.value_size)
+        self.conv.keep(in_sections(whole.sections, [keys, keys, values]))
+        parts = [keys, keys, values, values, heads, heads]
+        self.project.keep_outputs(in_sections([*whole.sections, *self.sizes[1:]], parts))
+        self.out.keep_inputs(values, shards.tensor)
+        self.shape = replace(whole, key_heads=len(key_heads), value_heads=len(heads))
+        self.sizes = [sum(self.shape.sections), len(values), len(heads), len(heads)]
+        self.rate, self.rate_bias = placeholder(len(heads)), placeholder(len(heads))
+        self._array, self._kept = sharded_array(self._array, 0, [heads]), {0: indices([heads])}
 
     def weights(self) -> dict[str, Weight]:
         return {
             **prefixed("conv1d", self.conv.weights()),
-            "A_log": Weight(self.rate, convert=torch.exp, dummy_mean=-3.0),
-            "dt_bias": Weight(self.rate_bias),
+            "A_log": Weight(self.rate, convert=torch.exp, dummy_mean=-3.0, kept=self._kept),
+            "dt_bias": Weight(self.rate_bias, kept=self._kept),
             **self.project.weights(),
             **prefixed("norm", self.norm.weights()),
             **self.out.weights(),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -15,6 +15,7 @@ from plait.layers.base import Layer, Step, Weight, placeholder, prefixed
 from plait.layers.conv import CausalConv
 from plait.layers.linear import Linear
 from plait.layers.norm import RmsNorm
+from plait.layers.shards import Shards, in_sections, indices, sharded_array, spread
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,10 @@ class Mamba2(Layer):
         gate_first: bool = True,
     ) -> None:
         super().__init__()
-        self.shape, self.state_dtype, self.gate_first = shape, state_dtype, gate_first
+        self.shape, self.gate_first, self._ranks_in_group = shape, gate_first, 1
+        recurrent = shape.heads, shape.head_size, shape.state_size
+        self._array = CacheArray("recurrent", Kind.STATE, recurrent, state_dtype)
+        self._kept: dict[int, Tensor] = {}
         self.min_step, self.max_step = map(float, step_limits or (0, math.inf))
         self.sizes = [shape.inner, sum(shape.sections), shape.heads]
         self.project = Linear(width, {"in_proj": sum(self.sizes)}, dtype, bias=bias)
@@ -63,14 +67,29 @@ class Mamba2(Layer):
         self.out = Linear(shape.inner, {"out_proj": width}, dtype, bias=out_bias)
 
     def cache_arrays(self) -> list[CacheArray]:
-        shape = self.shape.heads, self.shape.head_size, self.shape.state_size
-        return [CacheArray("recurrent", Kind.STATE, shape, self.state_dtype), self.conv.cache_array]
+        return [self._array, self.conv.cache_array]
+
+    def shard(self, shards: Shards) -> None:
+        whole = self.shape
+        heads, groups = shards.tensor.heads(whole.heads, whole.groups, "Mamba heads")
+        values, keys = spread(heads, whole.head_size), spread(groups, whole.state_size)
+        self.conv.keep(in_sections(whole.sections, [values, keys, keys]))
+        sizes = [whole.inner, *whole.sections, whole.heads]
+        self.project.keep_outputs(in_sections(sizes, [values, values, keys, keys, heads]))
+        self.out.keep_inputs(values, shards.tensor)
+        if self.norm:
+            self.norm.keep(values)
+        self.shape = replace(whole, groups=len(groups), heads=len(heads))
+        self.sizes = [len(values), sum(self.shape.sections), len(heads)]
+        self.rate, self.time_bias, self.skip = (placeholder(len(heads)) for _ in range(3))
+        self._array, self._kept = sharded_array(self._array, 0, [heads]), {0: indices([heads])}
+        self._ranks_in_group = max(1, shards.tensor.count // whole.groups)
 
     def weights(self) -> dict[str, Weight]:
         return {
-            "A_log": Weight(self.rate, convert=torch.exp),
-            "dt_bias": Weight(self.time_bias, dummy_mean=-3.0),
-            "D": Weight(self.skip, dummy_mean=1.0),
+            "A_log": Weight(self.rate, convert=torch.exp, kept=self._kept),
+            "dt_bias": Weight(self.time_bias, dummy_mean=-3.0, kept=self._kept),
+            "D": Weight(self.skip, dummy_mean=1.0, kept=self._kept),
             **self.project.weights(),
             **prefixed("conv1d", self.conv.weights()),
             **(prefixed("norm", self.norm.weights()) if self.norm else {}),
@@ -93,6 +112,15 @@ class Mamba2(Layer):
         mixed = step.recur(scan).flatten(1)
         if self.norm is None:
             return self.out(mixed.mul_(F.silu(gate)), step)
+        if self._ranks_in_group > 1:
+            return self.out(self._norm_across_ranks(self.norm, mixed, gate, step), step)
         mixed, gate, gain = (part.unflatten(-1, by_group) for part in (mixed, gate, self.norm.gain))
         mixed = step.kernels.gated_rms_norm(mixed, gate, gain, self.norm.eps, self.gate_first)
         return self.out(mixed.flatten(1), step)
+
+    def _norm_across_ranks(self, norm: RmsNorm, mixed: Tensor, gate: Tensor, step: Step) -> Tensor:
+        gated, ranks = mixed.float() * F.silu(gate.float()), self._ranks_in_group
+        own = (gated if self.gate_first else mixed.float()).square().mean(1, keepdim=True)
+        first = step.team.rank // ranks * ranks
+        mean = step.team.join(own)[:, first : first + ranks].mean(1, keepdim=True)
+        return (gated * torch.rsqrt(mean + norm.eps) * norm.gain).to(mixed.dtype)

@@ -1,6 +1,6 @@
 """Multi-head latent attention (arXiv 2405.04434), over pages of latents."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from plait.layers.indexer import Indexer
 from plait.layers.linear import Linear
 from plait.layers.norm import RmsNorm
 from plait.layers.rope import Rope
+from plait.layers.shards import Shards, in_sections, indices, spread
 
 # The latents' norms do not follow the config's `rms_norm_eps`.
 _EPS = 1e-6
@@ -63,6 +64,7 @@ class LatentAttention(Layer):
         expanded = shape.plain_size + shape.value_size
         self.expand = placeholder(shape.heads, expanded, shape.rank, dtype=dtype)
         self.out = Linear(shape.heads * shape.value_size, {"o_proj": width}, dtype)
+        self._kept: dict[int, Tensor] = {}
         if interleaved:
             order = _pairs_apart(queries, head_size, shape.rotated_size)
             (self.query_up or self.project).row_orders["q_b_proj" if rank else "q_proj"] = order
@@ -74,10 +76,24 @@ class LatentAttention(Layer):
         arrays = [CacheArray(name, Kind.PAGE, (1, sizes[name]), self.kv_dtype) for name in sizes]
         return [*arrays, self.indexer.cache_array] if self.indexer else arrays
 
+    def shard(self, shards: Shards) -> None:
+        """Every rank keeps the whole cache, and the whole indexer."""
+        whole, sizes = self.shape, list(self.project.out_sizes.values())
+        heads, _ = shards.tensor.heads(whole.heads, 1, "attention heads")
+        queries = spread(heads, whole.plain_size + whole.rotated_size)
+        if self.query_up:
+            self.query_up.keep_outputs([queries])
+        else:
+            self.project.keep_outputs(in_sections(sizes, [queries, range(sizes[1])]))
+        self._kept = {0: indices([spread(heads, self.expand.shape[1])])}
+        self.expand = placeholder(len(heads), *self.expand.shape[1:], dtype=self.expand.dtype)
+        self.out.keep_inputs(spread(heads, whole.value_size), shards.tensor)
+        self.shape = replace(whole, heads=len(heads))
+
     def weights(self) -> dict[str, Weight]:
         weights = self.project.weights() | self.out.weights()
         weights |= prefixed("kv_a_layernorm", self.norm.weights())
-        weights["kv_b_proj.weight"] = Weight(self.expand.flatten(0, 1))
+        weights["kv_b_proj.weight"] = Weight(self.expand.flatten(0, 1), kept=self._kept)
         if self.query_norm and self.query_up:
             weights |= prefixed("q_a_layernorm", self.query_norm.weights())
             weights |= self.query_up.weights()

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from plait.layers.base import Layer, Step, Weight
 from plait.layers.linear import Linear
+from plait.layers.shards import Shards, in_sections
 
 
 def up_names(gated: bool) -> list[str]:
@@ -21,6 +22,14 @@ class Mlp(Layer):
         self.gated = gated
         self.up = Linear(width, dict.fromkeys(up_names(gated), inner), dtype, bias=bias)
         self.down = Linear(inner, {"down_proj": width}, dtype, bias=bias)
+
+    def shard(self, shards: Shards) -> None:
+        sizes = list(self.up.out_sizes.values())
+        # Matrix units want rows that begin on a 16-byte edge.
+        unit = max(self.down.input_unit, 8 if sizes[0] >= 8 * shards.tensor.count else 1)
+        own = shards.tensor.span(sizes[0], "channels of an MLP", unit)
+        self.up.keep_outputs(in_sections(sizes, [own] * len(sizes)))
+        self.down.keep_inputs(own, shards.tensor)
 
     def weights(self) -> dict[str, Weight]:
         return self.up.weights() | self.down.weights()

@@ -7,11 +7,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from plait.errors import CheckpointError
-from plait.kernels.interface import Matrices, Routing
+from plait.kernels.interface import Choices, Matrices, Routing
 from plait.layers.base import Layer, Quantization, Step, Weight, placeholder, prefixed
 from plait.layers.linear import Linear
 from plait.layers.mlp import Mlp, up_names
 from plait.layers.quantized import fp8_weights, quantized_placeholders
+from plait.layers.shards import Shards
 
 
 class ExpertLinear(nn.Module):
@@ -24,6 +25,7 @@ class ExpertLinear(nn.Module):
         self.names, self.shape = names, (count, len(names), out_size, in_size)
         self.values = placeholder(*self.shape, dtype=dtype)
         self.scales: Tensor | None = None
+        self.experts = range(count)
 
     @property
     def matrices(self) -> Matrices:
@@ -37,8 +39,18 @@ class ExpertLinear(nn.Module):
             )
         self.values, self.scales = quantized_placeholders(kind, self.shape, scale_each_output=False)
 
+    def keep(self, experts: range) -> None:
+        def fewer(whole: Tensor) -> nn.Parameter:
+            return placeholder(len(experts), *whole.shape[1:], dtype=whole.dtype)
+
+        self.experts, self.shape = experts, (len(experts), *self.shape[1:])
+        self.values, self.scales = (
+            fewer(self.values),
+            None if self.scales is None else fewer(self.scales),
+        )
+
     def weights(self) -> dict[str, Weight]:
-        names = [f"{expert}.{name}" for expert in range(len(self.values)) for name in self.names]
+        names = [f"{expert}.{name}" for expert in self.experts for name in self.names]
         matrices = zip(names, self.values.flatten(0, 1), strict=True)
         if self.scales is None:
             return {f"{name}.weight": Weight(values, projection=self) for name, values in matrices}
@@ -89,6 +101,14 @@ class Moe(Layer):
         weights = *self.up.parameters(), *self.down.parameters()
         return sum(weight.nbytes for weight in weights) // len(self.hits)
 
+    def shard(self, shards: Shards) -> None:
+        own = shards.experts.span(len(self.hits), "experts")
+        self.up.keep(own)
+        self.down.keep(own)
+        self.hits = nn.Buffer(self.hits[: len(own)].clone())
+        if self.shared and shards.tensor.count > 1:
+            self.shared.shard(shards)
+
     def weights(self) -> dict[str, Weight]:
         weights = {"gate.weight": Weight(self.router)}
         weights |= prefixed("experts", self.up.weights() | self.down.weights())
@@ -104,14 +124,24 @@ class Moe(Layer):
         return weights
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
-        logits = F.linear(x.to(self.router.dtype), self.router)
-        choices = step.kernels.route(logits, self.rank_bias, self.routing)
-        own = self.narrow(x, step) if self.narrow else x
-        out = step.kernels.expert_mlp(own, choices, self.up.matrices, self.down.matrices, self.hits)
-        if self.widen:
-            out = self.widen(out, step)
+        out = self.routed(x, step)
         if self.shared is None:
             return out
         if self.shared_gate is None:
             return out.add_(self.shared(x, step))
         return out.addcmul_(self.shared(x, step), F.linear(x, self.shared_gate).sigmoid_())
+
+    def routed(self, x: Tensor, step: Step) -> Tensor:
+        """A rank with no tokens calls only this, to lend its experts to the others."""
+        x = step.pooled.gather(x) if step.pooled else x
+        logits = F.linear(x.to(self.router.dtype), self.router)
+        choices = step.kernels.route(logits, self.rank_bias, self.routing)
+        if len(self.hits) < len(self.router):
+            local, count = choices.experts - self.up.experts.start, len(self.hits)
+            choices = Choices(
+                local.clamp(max=count).masked_fill_(local < 0, count), choices.shares, True
+            )
+        own = self.narrow(x, step) if self.narrow else x
+        out = step.kernels.expert_mlp(own, choices, self.up.matrices, self.down.matrices, self.hits)
+        out = self.widen(out, step) if self.widen else out
+        return step.pooled.scatter(out) if step.pooled else out

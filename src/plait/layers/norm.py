@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from plait.layers.base import Step, Weight, placeholder
+from plait.layers.shards import indices
 
 
 class RmsNorm(nn.Module):
@@ -14,12 +15,17 @@ class RmsNorm(nn.Module):
         self.eps = eps
         self.zero_centred = zero_centred
         self.multiplier = 1.0
+        self._kept: dict[int, Tensor] = {}
+
+    def keep(self, channels: range) -> None:
+        self.gain, self._kept = placeholder(len(channels)), {0: indices([channels])}
 
     def weights(self) -> dict[str, Weight]:
         def convert(stored: Tensor) -> Tensor:
             return (stored + self.zero_centred) * self.multiplier
 
-        return {"weight": Weight(self.gain, convert, dummy_mean=0.0 if self.zero_centred else 1.0)}
+        mean = 0.0 if self.zero_centred else 1.0
+        return {"weight": Weight(self.gain, convert, dummy_mean=mean, kept=self._kept)}
 
     def forward(self, x: Tensor, step: Step, update: Tensor | None = None) -> Tensor:
         return step.kernels.rms_norm(x, self.gain, self.eps, update)

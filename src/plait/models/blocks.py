@@ -14,17 +14,25 @@ class Block(nn.Module):
         self.norm_name, self.norm = norm_name, norm
         self.name, self.layer = name, layer
 
+    @property
+    def layer_index(self) -> int:
+        return int(self.norm_name.split(".")[2])
+
     def weights(self) -> dict[str, Weight]:
         norm = prefixed(self.norm_name, self.norm.weights())
         return norm | prefixed(self.name, self.layer.weights())
 
 
 class Stack(nn.Module):
-    """Blocks, then a norm."""
+    """Blocks, then a norm. A pipeline's earlier stages have none."""
 
-    def __init__(self, blocks: list[Block], norm_name: str, norm: RmsNorm) -> None:
+    def __init__(
+        self, blocks: list[Block], norm_name: str, norm: RmsNorm, normed: bool = True
+    ) -> None:
         super().__init__()
-        self.blocks, self.norm_name, self.norm = blocks, norm_name, norm
+        self.blocks, self.norm_name, self.norm, self.normed = blocks, norm_name, norm, normed
+        if not normed:
+            norm.keep(range(0))
         # Registers the blocks' weights; `blocks` itself keeps their type.
         self._registered = nn.ModuleList(blocks)
 
@@ -32,11 +40,13 @@ class Stack(nn.Module):
         weights: dict[str, Weight] = {}
         for block in self.blocks:
             weights |= block.weights()
-        return weights | prefixed(self.norm_name, self.norm.weights())
+        return weights | (prefixed(self.norm_name, self.norm.weights()) if self.normed else {})
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         """Overwrites `x`."""
         update = None
         for block in self.blocks:
-            update = block.layer(block.norm(x, step, update), step)
-        return self.norm(x, step, update)
+            update = step.team.sum(block.layer(block.norm(x, step, update), step))
+        if self.normed:
+            return self.norm(x, step, update)
+        return x if update is None else x.add_(update)

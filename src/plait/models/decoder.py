@@ -1,6 +1,6 @@
 """The decoder that every family shares: embedding, residual blocks, final norm, output head."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -9,8 +9,10 @@ from torch.nn import functional as F
 
 from plait.cache.spec import CacheArray
 from plait.layers.base import Step, Weight, placeholder, prefixed_arrays
+from plait.layers.moe import Moe
 from plait.layers.norm import RmsNorm
 from plait.layers.rope import Rope
+from plait.layers.shards import Shards, Team, indices
 from plait.models.blocks import Block, Stack
 from plait.models.mtp import MtpHead
 
@@ -38,6 +40,9 @@ class Decoder(nn.Module):
         super().__init__()
         self.embedding = placeholder(vocab_size, len(norm.gain), dtype=dtype)
         self.own_head = None if tied_head else placeholder(*self.embedding.shape, dtype=dtype)
+        self.vocab_size, self._own_tokens = vocab_size, range(vocab_size)
+        self.is_first = self.is_last = True
+        """In a pipeline."""
         self.stack, self.rope = Stack(blocks, "model.norm", norm), rope
         self.mtp: MtpHead | None = None
         self.make_mtp: Callable[[], MtpHead] | None = None
@@ -58,19 +63,45 @@ class Decoder(nn.Module):
     def weight_bytes(self) -> int:
         return sum(weight.nbytes for weight in self.parameters())
 
+    @property
+    def num_layers(self) -> int:
+        return len({block.layer_index for block in self.stack.blocks})
+
+    def keep(self, layers: Collection[int], shards: Shards, *, first: bool, last: bool) -> None:
+        """Become one rank's part. Only the `first` stage embeds, and only the `last` has heads."""
+        blocks = [block for block in self.stack.blocks if block.layer_index in layers]
+        self.stack = Stack(blocks, self.stack.norm_name, self.stack.norm, last)
+        self.is_first, self.is_last, self.mtp = first, last, self.mtp if last else None
+        for block in self.blocks:
+            if shards.tensor.count > 1:
+                block.layer.shard(shards)
+            elif shards.experts.count > 1:
+                for mixture in block.layer.modules():
+                    if isinstance(mixture, Moe):
+                        mixture.shard(shards)
+        each = -(-self.vocab_size // shards.tensor.count)
+        self._own_tokens = own = self._own_tokens[shards.tensor.rank * each :][:each]
+        embeds = first or (last and bool(self.own_head is None or self.mtp))
+        width, dtype = self.embedding.shape[1], self.embedding.dtype
+        self.embedding = placeholder(len(own) * embeds, width, dtype=dtype)
+        if self.own_head is not None:
+            self.own_head = placeholder(len(own) * last, width, dtype=dtype)
+
     def allocate(self, device: torch.device, max_seq_len: int) -> None:
-        self.to_empty(device=device)
+        # `to_empty` would do, but `empty_like` on a meta tensor imports sympy.
+        self._apply(lambda meta: torch.empty(meta.shape, dtype=meta.dtype, device=device))
         self.rope.build(max_seq_len, device)
 
     def weights(self) -> dict[str, Weight]:
         # Random layers make all hidden states alike, and routers would then pick the same few
         # experts. A large random embedding keeps tokens apart, unless it is also the head.
         spread = 0.02 if self.own_head is None else 16.0
-        weights = {"model.embed_tokens.weight": Weight(self.embedding, dummy_std=spread)}
+        kept = {0: indices([self._own_tokens])} if len(self._own_tokens) < self.vocab_size else {}
+        weights = {"model.embed_tokens.weight": Weight(self.embedding, dummy_std=spread, kept=kept)}
         weights |= self.stack.weights() | (self.mtp.weights() if self.mtp else {})
         if self.own_head is not None:
-            weights["lm_head.weight"] = Weight(self.own_head)
-        return weights
+            weights["lm_head.weight"] = Weight(self.own_head, kept=kept)
+        return {name: weight for name, weight in weights.items() if len(weight.target)}
 
     def cache_arrays(self) -> tuple[CacheArray, ...]:
         return tuple(
@@ -84,14 +115,26 @@ class Decoder(nn.Module):
             block.layer.bind_cache(block.name, pools)
 
     def forward(self, tokens: Tensor, step: Step) -> Tensor:
-        """The final hidden states."""
-        return self.stack(self._embedded(tokens), step)
+        """The final hidden states, or those that the next stage goes on from."""
+        return self.stack(self._embedded(tokens, step.team), step)
 
     def look_ahead(self, following: Tensor, hidden: Tensor, step: Step) -> Tensor:
         """From final hidden states and the token after each, to those of that token, as guessed."""
         assert self.mtp is not None
-        return self.mtp(self._embedded(following), hidden, step)
+        return self.mtp(self._embedded(following, step.team), hidden, step)
 
-    def _embedded(self, tokens: Tensor) -> Tensor:
-        x = F.embedding(tokens, self.embedding)
+    def logits(self, hidden: Tensor, step: Step, out: Tensor | None = None) -> Tensor:
+        if step.team.size == 1:
+            return torch.mm(hidden, self.head.T, out=out)
+        missing = -(-self.vocab_size // step.team.size) - len(self.head)
+        whole = step.team.join(F.pad(hidden @ self.head.T, (0, missing)))[:, : self.vocab_size]
+        return whole.contiguous() if out is None else out.copy_(whole)
+
+    def _embedded(self, tokens: Tensor, team: Team) -> Tensor:
+        if team.size == 1:
+            x = F.embedding(tokens, self.embedding)
+        else:
+            local = tokens - self._own_tokens.start
+            rows = local.clamp(0, len(self.embedding) - 1)
+            x = team.sum(F.embedding(rows, self.embedding).mul_((rows == local)[:, None]))
         return x if self.embedding_multiplier == 1 else x.mul_(self.embedding_multiplier)

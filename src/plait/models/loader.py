@@ -75,14 +75,16 @@ def find_weights(decoder: Decoder, family: Family, files: list[Path]) -> dict[st
 
 
 def load_weights(decoder: Decoder, found: dict[str, Stored]) -> None:
+    """`decoder` may be one rank's part of the one that `found` is for."""
     weights = decoder.weights()
+    found = {name: found[name] for name in weights}
     total = decoder.weight_bytes
     with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, delay=1) as progress:
         for file in sorted({stored.file for stored in found.values()}):
             with safe_open(file, "pt") as tensors:
                 for name, stored in found.items():
                     if stored.file == file:
-                        _fill(weights[name], _read(tensors, stored))
+                        _fill(weights[name], _kept(weights[name], _read(tensors, stored)))
                         progress.update(weights[name].target.nbytes)
 
 
@@ -147,6 +149,13 @@ def _read(tensors: safe_open, stored: Stored) -> torch.Tensor:
         return values
     with safe_open(stored.scales.file, "pt") as others:
         return dequantized(Matrices(values, _read(others, stored.scales).float()), torch.float32)
+
+
+def _kept(weight: Weight, stored: torch.Tensor) -> torch.Tensor:
+    """The file is mapped, so what is not selected is not read."""
+    for axis, own in weight.kept.items():
+        stored = stored[(slice(None),) * axis + (own,)]
+    return stored
 
 
 def _fill(weight: Weight, stored: torch.Tensor) -> None:

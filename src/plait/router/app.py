@@ -6,7 +6,8 @@ from fastapi import FastAPI, HTTPException, Request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.responses import JSONResponse, Response
 
-from plait.router.caches import ask_all, best_match, summed
+from plait.engine.stats import summed
+from plait.router.caches import ask_all, best_match
 from plait.router.calls import Call
 from plait.router.fleet import Fleet
 from plait.router.metrics import RouterMetrics

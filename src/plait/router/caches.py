@@ -15,18 +15,6 @@ from plait.server.errors import error_response
 Json = dict[str, Any]
 
 
-def summed(reports: Sequence[Json]) -> Json:
-    total: Json = {}
-    for key in dict.fromkeys(key for report in reports for key in report):
-        values = [report[key] for report in reports if key in report]
-        if all(isinstance(value, dict) for value in values):
-            total[key] = summed(values)
-        elif all(type(value) in (int, float) for value in values):
-            # A request has to fit whichever worker gets it.
-            total[key] = min(values) if key == "max_request_tokens" else sum(values)
-    return total
-
-
 def best_match(reports: Sequence[Json]) -> Json:
     return max(reports, key=lambda report: report.get("cached_tokens", 0))
 

@@ -11,7 +11,9 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Meta
 
-from plait.config.options import _read_file
+from plait.config.options import read_file
+from plait.config.origins import log_notes
+from plait.config.trtllm import is_disaggregated, route_settings
 from plait.errors import ConfigError
 
 PolicyName = Literal["round-robin", "least-loaded", "conversation", "cache-aware"]
@@ -61,21 +63,26 @@ def read_route_options(
 ) -> RouteOptions:
     """`sets` ("KEY=VALUE") beat `given`, which beats the YAML file `config`."""
     values = _checked(file_settings(Path(config)), f" in {config}") if config is not None else {}
-    values |= _checked(given, "")
+    later = _checked(given, "")
     for assignment in sets:
         key, equals, value = assignment.partition("=")
         if not equals:
             raise ConfigError(f"--set takes KEY=VALUE, not {assignment!r}.")
-        values |= _checked({key.strip(): value.strip()}, " in --set")
-    return route_options(values)
+        later |= _checked({key.strip(): value.strip()}, " in --set")
+    if "policy" in later:
+        values = {name: value for name, value in values.items() if not name.endswith("_policy")}
+    return route_options(values | later)
 
 
 def file_settings(path: Path) -> Mapping[str, Any]:
-    """A `--config` file in the router's own keys. Scalars are still text."""
-    settings = _read_file(path)
+    """A `--config` file, the router's or TensorRT-LLM's, in the router's own keys."""
+    settings = read_file(path)
     for key in ("peer_key", "peer-key"):
         if key in settings and settings[key] is None:
             raise ConfigError(f"{key} has no value in {path}. Give one, or remove the line.")
+    if is_disaggregated(settings):
+        settings, notes = route_settings(settings, FIELDS, f" in {path}")
+        log_notes(notes)
     return settings
 
 

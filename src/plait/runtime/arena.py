@@ -88,7 +88,6 @@ class Arena:
         self.spec, self.max_budget_bytes, self.domains = spec, max_budget_bytes, domains
         self.device = device
         self.chunk_bytes = self._unit = granularity_bytes(device, bound)
-        """Set this before the first `Partition`."""
         self._total_chunks = [0] * domains.count
         sinks = [self._rounded(max(spec.slot_bytes(kind), 1)) for kind in Kind]
         # A pool with no bytes is given addresses all the same, to keep one way of mapping.
@@ -131,6 +130,7 @@ class Arena:
             if op.kind in self.slots:
                 self._copy(self.slots[op.kind], op)
             return
+        self.chunk_bytes = op.chunk_bytes
         sizes = (op.pool_slots[kind] * self.spec.slot_bytes(kind) for kind in Kind)
         chunks, starts = [-(-size // self.chunk_bytes) for size in sizes], self._starts[op.domain]
         self._backing.partition(op.domain, starts, chunks, op.total_chunks, self.chunk_bytes)

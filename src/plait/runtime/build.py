@@ -1,42 +1,33 @@
 """From a model and options to a running engine."""
 
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-
-import torch
+from functools import cache
 
 from plait.cache.domains import Domains
+from plait.cache.ops import Discard, Record
 from plait.config.checkpoint import Checkpoint
-from plait.config.features import RocketSettings, skip_factors
 from plait.config.options import Options
 from plait.config.origins import log_notes
+from plait.config.parallel import count_ranks
 from plait.config.pools import capped_budget
-from plait.config.settings import (
-    make_cache,
-    resolve_budget,
-    resolve_lower_budgets,
-    usable_ram_bytes,
-)
+from plait.config.settings import resolve_budget, resolve_lower_budgets
 from plait.config.sizing import sizing, sizing_lines
-from plait.engine.engine import Engine
+from plait.engine.engine import Engine, Executor
 from plait.engine.guides import Guides
-from plait.engine.messages import EngineInfo
+from plait.engine.messages import EngineInfo, Failure
+from plait.engine.replicas import Replicas
 from plait.errors import ConfigError
 from plait.frontend.tokenizer import Tokenizer
 from plait.frontend.vocabulary import load_vocabulary
-from plait.kernels import kernels_for
-from plait.kernels.interface import Skipping
-from plait.layers.sparse import Rocket, SkipSoftmax
-from plait.models import loader
-from plait.models.registry import family_of
-from plait.runtime.arena import Arena, granularity_bytes
 from plait.runtime.design import Design, design_engine
 from plait.runtime.executor import LocalExecutor
-from plait.runtime.stores.disk import DiskFolder, DiskStore
-from plait.runtime.stores.fingerprint import fingerprint
-from plait.runtime.warmup import warm_up
+from plait.runtime.loading import Site, start_executor
+from plait.runtime.ranks import messages
+from plait.runtime.ranks.crew import Crew
+from plait.runtime.ranks.executor import Groups
 from plait.scheduler.scheduler import Scheduler
-from plait.sizes import format_size
 
 
 @dataclass(frozen=True)
@@ -46,101 +37,104 @@ class Built:
     info: EngineInfo
 
 
-def build_engine(checkpoint: Checkpoint, options: Options) -> Built:
-    """Whatever config.json or the options make impossible is refused before weights load."""
-    design = design_engine(checkpoint, options)
-    with ExitStack() as on_failure:
-        folder = DiskFolder(options.disk_cache) if options.disk_cache else None
-        if folder:
-            on_failure.callback(folder.close)
-        executor = _start_executor(checkpoint, options, design)
-        on_failure.callback(executor.close)
-        if folder:
-            name = fingerprint(checkpoint, design.spec, design.precision, options)
-            executor.mover.disk = DiskStore(folder, design.spec, name)
-        built = _start_cache(executor, options, design, checkpoint)
-        on_failure.pop_all()
-    return built
-
-
-def _start_executor(checkpoint: Checkpoint, options: Options, design: Design) -> LocalExecutor:
-    decoder, limits = design.decoder, design.settings.limits
-    device, free_bytes = torch.device("cpu"), usable_ram_bytes()
-    total_bytes = free_bytes
-    if design.precision.device == "cuda":
-        device = torch.device("cuda", torch.cuda.current_device())
-        torch.cuda.empty_cache()
-        free_bytes, total_bytes = torch.cuda.mem_get_info(device)
-    if decoder.weight_bytes > free_bytes:
-        raise ConfigError(
-            f"The weights take {format_size(decoder.weight_bytes)}, but the {device.type} device "
-            f"has only {format_size(free_bytes)}."
-        )
-    if options.load_format == "dummy":
-        decoder.allocate(device, limits.max_seq_len)
-        loader.load_dummy_weights(decoder)
-    else:
-        found = loader.find_weights(decoder, family_of(checkpoint), checkpoint.weight_files())
-        decoder.allocate(device, limits.max_seq_len)
-        loader.load_weights(decoder, found)
-    topology = design.settings.topology
-    unit = granularity_bytes(device, topology.bound)
-    domains = Domains.over(design.spec, topology.domains, total_bytes, unit)
-    arena = Arena(design.spec, device, total_bytes, domains, topology.bound)
+def start_engine(
+    checkpoint: Checkpoint, options: Options, on_failure: Callable[[Failure], None] | None = None
+) -> tuple[Engine | Replicas, EngineInfo]:
+    """With any number of ranks. A thread calls `on_failure` if one dies."""
+    if count_ranks(options) == 1:
+        built = build_engine(checkpoint, options)
+        return built.engine, built.info
+    crew = Crew(checkpoint.name, options)
     try:
-        return LocalExecutor(
-            decoder, kernels_for(device), arena, design.settings, _sparse(options, device)
-        )
+        started = _start_ranks(crew, checkpoint, options)
     except BaseException:
-        arena.close()
+        crew.close()
         raise
+    crew.on_failure = on_failure or crew.on_failure
+    return started
 
 
-def _sparse(options: Options, device: torch.device) -> SkipSoftmax | Rocket | None:
-    if rocket := RocketSettings.of(options):
-        return Rocket(rocket)
-    if options.sparse_attention != "skip_softmax":
-        return None
-    tiles = torch.zeros(2, dtype=torch.int64, device=device)
-    return SkipSoftmax(Skipping(*skip_factors(options), tiles))
+def build_engine(checkpoint: Checkpoint, options: Options) -> Built:
+    """In this process. What config.json or the options rule out is refused before weights load."""
+    if count_ranks(options) > 1:
+        raise ConfigError(
+            "This measures one device. For several, use `plait bench serve` or `bench layers`."
+        )
+    design = design_engine(checkpoint, options)
+    site = Site.here(design)
+    domains = design.domains(site.total_bytes, site.granularity_bytes)
+    with ExitStack() as on_failure:
+        executor = start_executor(checkpoint, options, design, site, domains)
+        on_failure.callback(executor.close)
+        records = executor.mover.disk.scan() if executor.mover.disk else []
+        common = checkpoint, options, design, domains, site.granularity_bytes
+        (engine,), info = _start_caches([executor], [[records]], *common)
+        on_failure.pop_all()
+    return Built(engine, executor, info)
 
 
-def _start_cache(
-    executor: LocalExecutor, options: Options, design: Design, checkpoint: Checkpoint
-) -> Built:
-    settings, reasons, arena = design.settings, design.reasons, executor.arena
+def _start_ranks(
+    crew: Crew, checkpoint: Checkpoint, options: Options
+) -> tuple[Replicas, EngineInfo]:
+    design = design_engine(checkpoint, options)
+    groups = Groups(crew, design.settings.parallel, design.pools_experts)
+    # While the ranks are still importing.
+    _ = design.ranks
+    found = [future.result() for future in crew.found]
+    unit = max(one.granularity_bytes for one in found)
+    domains = design.domains(max(one.total_bytes for one in found), unit)
+    loaded = crew.ask(list(range(crew.size)), messages.Begin(domains), messages.Loaded)
+    records = [[loaded[rank].records for rank in one.ranks] for one in groups.executors]
+    common = checkpoint, options, design, domains, unit
+    engines, info = _start_caches(groups.executors, records, *common)
+    return Replicas(engines, groups), info
+
+
+def _start_caches(
+    executors: Sequence[Executor],
+    records: list[list[list[Record]]],
+    checkpoint: Checkpoint,
+    options: Options,
+    design: Design,
+    domains: Domains,
+    unit: int,
+) -> tuple[list[Engine], EngineInfo]:
+    """`records` are what each rank of each executor found on disk."""
+    settings, reasons, limits = design.settings, design.reasons, design.settings.limits
     log_notes(reasons.notes)
-    if settings.cuda_graphs:
-        executor.capture_graphs()
-    if executor.device.type == "cuda":
-        executor.reserve_bytes = warm_up(executor, settings)
-    room = executor.max_budget_bytes
-    budget_bytes = resolve_budget(options, executor.device.type, room("device"), reasons)
-    unit, limits = arena.chunk_bytes, settings.limits
-    budget_bytes = capped_budget(options, design.spec, limits, budget_bytes, unit, reasons)
-    lower = resolve_lower_budgets(options, room("host"), room("disk"), reasons)
-    cache = make_cache(
-        options,
-        design.spec,
-        budget_bytes,
-        unit,
-        *lower,
-        arena.domains,
-        limits=limits,
-        reasons=reasons,
+    device, host, disk = (
+        min(executor.max_budget_bytes(tier) for executor in executors)
+        for tier in ("device", "host", "disk")
     )
-    arena.chunk_bytes = cache.memory.chunk_bytes
-    if executor.mover.disk:
-        cache.restore(executor.mover.disk.scan())
-    # Takes the memory now, so that a shortage shows at start and not under load.
-    executor.apply(cache.take_ops())
-    executor.settle()
-    scheduler = Scheduler(cache, settings.limits, settings.speculation)
-    summary = sizing_lines(sizing(cache, settings.limits, design.decoder.weight_bytes, reasons))
-    info = EngineInfo(
-        len(design.decoder.head), settings.limits.num_rows, scheduler.capacity, summary
+    budget_bytes = resolve_budget(options, design.precision.device, device, reasons)
+    budget_bytes = capped_budget(options, design.widest, limits, budget_bytes, unit, reasons)
+    lower = resolve_lower_budgets(options, host, disk, reasons)
+    vocab_size, engines = design.decoder.vocab_size, []
+    vocabulary = cache(
+        lambda: load_vocabulary(checkpoint, Tokenizer(checkpoint.folder), vocab_size)
     )
-    guides = Guides(
-        lambda: load_vocabulary(checkpoint, Tokenizer(checkpoint.folder), info.vocab_size)
-    )
-    return Built(Engine(scheduler, executor, settings.depth, guides), executor, info)
+    for executor, found in zip(executors, records, strict=True):
+        manager = design.make_cache(options, budget_bytes, unit, *lower, domains)
+        if options.disk_cache:
+            manager.restore(_on_every_rank(found, executor))
+        # Takes the memory now, so that a shortage shows at start and not under load.
+        executor.apply(manager.take_ops())
+        executor.settle()
+        scheduler = Scheduler(manager, limits, settings.speculation)
+        engines.append(Engine(scheduler, executor, settings.depth, Guides(vocabulary)))
+    summary = sizing_lines(sizing(engines[0].cache, limits, design.sizes, reasons))
+    rows = limits.num_rows * len(engines)
+    return engines, EngineInfo(vocab_size, rows, engines[0].capacity(), summary)
+
+
+def _on_every_rank(found: list[list[Record]], executor: Executor) -> list[Record]:
+    """The others are deleted."""
+
+    def keys(records: list[Record]) -> set[int]:
+        return {key for record in records for key in (record.key, *record.pages.tolist())}
+
+    common = set.intersection(*({record.key for record in own} for own in found))
+    whole = [record for record in found[0] if record.key in common]
+    if partial := set().union(*map(keys, found)) - keys(whole):
+        executor.apply([Discard("disk", sorted(partial))])
+    return whole

@@ -1,19 +1,32 @@
 """Everything about an engine that follows from config.json and the options. Takes no memory."""
 
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
-from plait.cache.spec import CacheSpec
+from plait.cache import CacheManager, CacheSpec, Domains, Kind
 from plait.config.checkpoint import Checkpoint
 from plait.config.features import Traits, conflict
 from plait.config.options import Options
-from plait.config.settings import Precision, Reasons, Settings, resolve_precision, resolve_settings
+from plait.config.parallel import Parallel, Place, resolve_parallel
+from plait.config.settings import (
+    Precision,
+    Reasons,
+    Settings,
+    make_cache,
+    resolve_precision,
+    resolve_settings,
+)
+from plait.config.sizing import RankSize, Sizes
 from plait.config.trtllm import notes_for_model
 from plait.errors import ConfigError
 from plait.layers.attention import Attention
 from plait.layers.indexer import Indexer
 from plait.layers.mla import LatentAttention
+from plait.layers.moe import Moe
+from plait.layers.shards import Shard, Shards
 from plait.models.decoder import Decoder, Dtypes
 from plait.models.registry import build_decoder
 
@@ -23,8 +36,84 @@ class Design:
     precision: Precision
     settings: Settings
     decoder: Decoder
+    """The whole model. With several ranks it never gets memory."""
     spec: CacheSpec
     reasons: Reasons
+
+    @property
+    def pools_experts(self) -> bool:
+        """Data-parallel groups then take their steps together."""
+        has_experts = any(isinstance(module, Moe) for module in self.decoder.modules())
+        return has_experts and self.settings.parallel.dp > 1
+
+    def part(self, rank: int) -> Decoder:
+        parallel = self.settings.parallel
+        if len(parallel.places) == 1:
+            return self.decoder
+        place, decoder = parallel.places[rank], deepcopy(self.decoder)
+        ends = {"first": place.stage == 0, "last": place.stage == parallel.pp - 1}
+        decoder.keep(parallel.layers(place.stage), shards_at(parallel, place), **ends)
+        return decoder
+
+    @cached_property
+    def ranks(self) -> list[RankSize]:
+        parallel, sizes = self.settings.parallel, []
+        for rank, place in enumerate(parallel.places):
+            part = self.part(rank)
+            spec = CacheSpec(part.cache_arrays(), self.spec.page_size)
+            sizes.append(RankSize(place, parallel.layers(place.stage), part.weight_bytes, spec))
+        return sizes
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.decoder.weight_bytes, self.spec, self.ranks)
+
+    @cached_property
+    def widest(self) -> CacheSpec:
+        """Each kind of slot as on the rank where it is largest."""
+        if len(self.ranks) == 1:
+            return self.spec
+        arrays = (
+            array
+            for kind in Kind
+            for array in max(
+                (one.spec for one in self.ranks), key=lambda s: s.slot_bytes(kind)
+            ).arrays
+            if array.kind is kind
+        )
+        return CacheSpec(tuple(arrays), self.spec.page_size)
+
+    def domains(self, max_budget_bytes: int, granularity_bytes: int) -> Domains:
+        specs, count = [rank.spec for rank in self.ranks], self.settings.topology.domains
+        return Domains.over(specs, count, max_budget_bytes, granularity_bytes)
+
+    def make_cache(
+        self,
+        options: Options,
+        budget_bytes: int,
+        granularity_bytes: int,
+        host_bytes: int = 0,
+        disk_bytes: int | None = None,
+        domains: Domains | None = None,
+    ) -> CacheManager:
+        """For one data-parallel group."""
+        return make_cache(
+            options,
+            self.widest,
+            budget_bytes,
+            granularity_bytes,
+            host_bytes,
+            disk_bytes,
+            domains or self.domains(budget_bytes, granularity_bytes),
+            limits=self.settings.limits,
+            reasons=self.reasons,
+            ranks=[rank.spec for rank in self.ranks],
+        )
+
+
+def shards_at(parallel: Parallel, place: Place) -> Shards:
+    experts = Shard(place.group * parallel.tp + place.part, parallel.dp * parallel.tp)
+    return Shards(Shard(place.part, parallel.tp), experts)
 
 
 def traits_of(decoder: Decoder) -> Traits:
@@ -55,8 +144,10 @@ def design_engine(checkpoint: Checkpoint, options: Options, *, sizing_only: bool
     arrays = decoder.cache_arrays()
     kv_bytes_per_token = CacheSpec(arrays).kv_bytes_per_token
     own = None if sizing_only or options.domains is None else own_domains(precision.device)
+    parallel, longest = resolve_parallel(options, decoder.num_layers), decoder.rope.max_positions
+    kv_bytes_per_token //= parallel.tp * parallel.pp
     settings = resolve_settings(
-        options, precision.device, decoder.rope.max_positions, kv_bytes_per_token, own, reasons
+        options, precision.device, longest, kv_bytes_per_token, own, parallel, reasons
     )
     traits = traits_of(decoder)
     if why := conflict(options, traits, settings.limits.max_batch_tokens):

@@ -22,6 +22,7 @@ from plait.runtime.graphs import DecodeGraphs, Phases
 from plait.runtime.inputs import Inputs
 from plait.runtime.lanes import AttentionShape, DomainLanes
 from plait.runtime.passes import Pass, Workspace
+from plait.runtime.ranks.links import Links
 from plait.runtime.sampler import Sampler
 from plait.runtime.scoring import score
 from plait.runtime.stores.mover import Mover
@@ -40,7 +41,9 @@ class LocalExecutor:
         arena: Arena,
         settings: Settings,
         sparse: SkipSoftmax | Rocket | None = None,
+        links: Links | None = None,
     ) -> None:
+        self.links = links or Links()
         self.decoder, self.arena, self.sparse = decoder, arena, sparse
         self.device = decoder.embedding.device
         self.graphs: DecodeGraphs | None = None
@@ -61,7 +64,8 @@ class LocalExecutor:
         # One row more than the scheduler has: padding reads and writes the sinks through it.
         rows, head = limits.num_rows + 1, decoder.head
         longest = limits.max_seq_len + limits.extra_tokens(limits.max_seq_len, spec.page_size)
-        self.sampler = Sampler(kernels, rows, len(head), self.device)
+        vocab_size = decoder.vocab_size if decoder.is_last else 1
+        self.sampler = Sampler(kernels, rows, vocab_size, self.device)
         shape, topology, self.lanes = _attention_shape(decoder), settings.topology, None
         if topology.domains > 1 and shape:
             self.lanes = DomainLanes(arena, shape, topology.bound, topology.forced_batch)
@@ -70,10 +74,17 @@ class LocalExecutor:
             kernels,
             self.sampler,
             page_table=head.new_zeros(rows, spec.pages_for(longest), dtype=torch.int32),
-            logits=head.new_empty(max(w * n for w, n in self.max_rows.items()), len(head)),
+            logits=head.new_empty(max(w * n for w, n in self.max_rows.items()), vocab_size),
             drafts=head.new_zeros(MAX_VERIFIED_TOKENS, dtype=torch.int32),
             outlooks=head.new_zeros(rows, head.shape[1]),
             lanes=self.lanes,
+            links=self.links,
+            residuals=head.new_zeros(
+                limits.max_batch_tokens * (not decoder.is_first), head.shape[1]
+            ),
+            passed_on=head.new_zeros(
+                limits.max_batch_tokens * (not decoder.is_last), head.shape[1]
+            ),
         )
         splits = shape.splitting(self.device) if shape else Splitting(1)
         self._inputs = Inputs(
@@ -100,11 +111,13 @@ class LocalExecutor:
 
     def max_budget_bytes(self, tier: TierName) -> int:
         if tier != "device":
-            return self.mover.max_budget_bytes(tier)
+            return self.mover.max_budget_bytes(tier, self.links.on_machine)
         if self.device.type == "cpu":
             return self.arena.max_budget_bytes
         free_bytes = torch.cuda.mem_get_info(self.device)[0]
-        return max(0, self.arena.mapped_bytes + free_bytes - self.reserve_bytes)
+        return max(
+            0, self.arena.mapped_bytes + free_bytes // self.links.on_device - self.reserve_bytes
+        )
 
     @torch.inference_mode()
     def capture_graphs(self) -> None:
@@ -129,23 +142,38 @@ class LocalExecutor:
         return torch.cuda.stream(self._stream) if self._stream else nullcontext()
 
     def _run(self, plan: Plan, masks: PendingMasks | None) -> PendingResult:
-        if plan.admissions:
+        if plan.admissions and self.decoder.is_last:
             self.sampler.admit(plan.admissions)
         if plan.table_updates.size:
             rows, indices, slots = upload({"all": plan.table_updates}, self.device)["all"]
             self._workspace.page_table[rows, indices] = slots
+        workspace, decoder, lockstep = self._workspace, self.decoder, plan.lockstep
+        if lockstep and not (plan.width > 2 and plan.drafts is None):
+            workspace.lend_experts(decoder.mtp, lockstep.drafting, lockstep.draft_passes)
         if not len(plan.rows):
+            if lockstep:
+                workspace.lend_experts(decoder.stack, lockstep.tokens)
+                workspace.lend_experts(decoder.mtp, lockstep.tokens)
             return lambda: StepResult(NO_IDS)
+        if plan.last_tokens is not None and decoder.is_first:
+            sent = upload(
+                {"rows": plan.rows[: plan.num_decodes], "": plan.last_tokens}, self.device
+            )
+            self.sampler.last_tokens[sent["rows"]] = sent[""]
         eager, phases = self._start(plan)
         drafts = self._draft(plan, phases) if plan.width > 1 else None
         fetch_drafts = download([drafts], self.device) if masks and drafts is not None else None
-        phases["forward"]()
-        scores = (
-            [download(own, self.device) for own in self._score(plan, eager.hidden)] if eager else []
-        )
+        self._forward(phases, int(plan.counts.sum()))
+        if not decoder.is_last:
+            if drafts is not None:
+                self.links.share(self.sampler.kept[: len(drafts)])
+                phases["settle"]()
+            return lambda: StepResult(NO_IDS)
+        scores = [download(own, self.device) for own in self._score(plan, eager)] if eager else []
         allowed = masks(fetch_drafts()[0] if fetch_drafts else None) if masks else None
         outputs = self._sample(plan, allowed, drafts) if len(plan.sampled) else []
         if drafts is not None:
+            self.links.share(self.sampler.kept[: len(drafts)])
             outputs.append(self.sampler.kept[: len(drafts)].clone())
         # Before the last phase, which can then run while the next step is planned.
         fetch = download(outputs, self.device)
@@ -160,8 +188,16 @@ class LocalExecutor:
 
         return result
 
+    def _forward(self, phases: Phases, num_tokens: int) -> None:
+        if not self.decoder.is_first:
+            self.links.receive(self._workspace.residuals[:num_tokens])
+        phases["forward"]()
+        if not self.decoder.is_last:
+            self.links.send(self._workspace.passed_on[:num_tokens])
+
     def _start(self, plan: Plan) -> tuple[Pass | None, Phases]:
-        if self.graphs and plan.num_decodes == len(plan.rows):
+        alike = plan.lockstep.alike if plan.lockstep else plan.num_decodes == len(plan.rows)
+        if self.graphs and alike:
             return None, self.graphs.load(plan)
         arrays = self._inputs.of(plan, fork=self._inputs.forks(plan))
         sent, sparse = upload(arrays, self.device), self.sparse
@@ -171,13 +207,15 @@ class LocalExecutor:
                 Pruned(int(plan.rows[at]), int(lengths[at]), int(ends[at])) for at in plan.pruned
             ]
             sparse = replace(sparse, pruned=pruned)
-        own = Pass(self._workspace, sent, plan.width, int(lengths.max()), sparse)
+        own = Pass(self._workspace, sent, plan.width, int(lengths.max()), sparse, plan.lockstep)
         return own, {phase: getattr(own, phase) for phase in self._workspace.phases(plan.width)}
 
     def _draft(self, plan: Plan, phases: Phases) -> Tensor:
         drafts = self._workspace.drafts_of(plan.num_decodes, plan.width)
         if plan.drafts is None:
-            phases["draft"]()
+            if "draft" in phases:
+                phases["draft"]()
+            self.links.share(drafts)
         else:
             drafts.copy_(upload({"drafts": plan.drafts}, self.device)["drafts"])
         return drafts
@@ -190,13 +228,13 @@ class LocalExecutor:
         logits = self._workspace.logits[: len(rows)]
         return self.sampler.sample(logits, rows, positions, masks, drafts)
 
-    def _score(self, plan: Plan, hidden: Tensor) -> list[list[Tensor]]:
+    def _score(self, plan: Plan, eager: Pass) -> list[list[Tensor]]:
         scores, firsts = [], np.cumsum(plan.counts) - plan.counts
         for sequence, tokens, alternatives in plan.scorings:
-            own = hidden[firsts[sequence] :][: len(tokens)]
+            own = eager.hidden[firsts[sequence] :][: len(tokens)]
             following = upload({"tokens": tokens}, self.device)["tokens"]
             # The warm-up measured the memory of this many rows of logits.
-            scores.append(score(own, self.decoder.head, following, alternatives, self.max_rows[1]))
+            scores.append(score(own, eager.logits, following, alternatives, self.max_rows[1]))
         return scores
 
 

@@ -66,7 +66,8 @@ class DecodeGraphs:
 
     def load(self, plan: Plan) -> Phases:
         sizes = self.sizes[plan.width]
-        size = sizes[bisect.bisect_left(sizes, plan.num_decodes)]
+        rows = max(plan.lockstep.tokens) // plan.width if plan.lockstep else plan.num_decodes
+        size = sizes[bisect.bisect_left(sizes, rows)]
         fork = self._inputs.forks(plan)
         upload(self._inputs.of(plan, size - plan.num_decodes, fork), self._device, self._sent)
         return self._graphs[size, plan.width, fork]

@@ -1,17 +1,21 @@
 """The model's work in one step, in phases that can each be a CUDA graph."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from plait.kernels.interface import Kernels
 from plait.kernels.layout import Lanes, Layout
 from plait.layers.base import Step
+from plait.layers.moe import Moe
+from plait.layers.shards import Pooled
 from plait.layers.sparse import Sparse
 from plait.models.decoder import Decoder
+from plait.runtime.ranks.links import Links
 from plait.runtime.sampler import Sampler
+from plait.scheduler.plan import Lockstep
 
 Phase = Literal["draft", "forward", "settle"]
 
@@ -29,6 +33,11 @@ class Workspace:
     outlooks: Tensor
     """For each row, the MTP head's output at its latest token, which gives its next draft."""
     lanes: Lanes | None
+    links: Links
+    residuals: Tensor
+    """Where a pipeline's stage finds the last one's output."""
+    passed_on: Tensor
+    """And where it leaves its own."""
 
     def phases(self, width: int) -> list[Phase]:
         """Sampling comes after "forward"."""
@@ -43,6 +52,16 @@ class Workspace:
     def drafts_of(self, num_rows: int, width: int) -> Tensor:
         return self.drafts[: num_rows * (width - 1)].view(num_rows, width - 1)
 
+    def pooled(self, counts: list[int]) -> Pooled | None:
+        return Pooled(self.links.groups, counts) if self.links.groups else None
+
+    def lend_experts(self, stack: nn.Module | None, counts: list[int], passes: int = 1) -> None:
+        """Take part in other groups' passes through `stack`, with no token of this one's."""
+        step = Step(self.kernels, cast(Layout, None), None, [], pooled=self.pooled(counts))
+        modules = stack.modules() if stack else ()
+        for mixture in [one for one in modules if isinstance(one, Moe)] * passes:
+            mixture.routed(self.outlooks[:0], step)
+
 
 class Pass:
     """`sent` holds a `Layout`'s arrays, and those that are taken out of it below."""
@@ -54,7 +73,9 @@ class Pass:
         width: int,
         longest: int,
         sparse: Sparse | None,
+        lockstep: Lockstep | None = None,
     ) -> None:
+        """Without `lockstep`, every group's step has this one's shape."""
         self._workspace, fields = workspace, dict(sent)
         self._rows = fields.pop("sequence_rows")
         self._prefill = {name: fields.pop(name) for name in _PREFILL_ARRAYS if name in fields}
@@ -68,7 +89,14 @@ class Pass:
         layout = Layout(
             workspace.page_table, num_decodes, longest, **fields, width=width, lanes=lanes
         )
-        self._step = Step(workspace.kernels, layout, sparse, [])
+        groups = workspace.links.groups.size if workspace.links.groups else 1
+        tokens, rows = [len(layout.positions)] * groups, [len(self._rows)] * groups
+        tokens, self._drafting = lockstep[:2] if lockstep else (tokens, rows)
+        team, pooled = workspace.links.parts, workspace.pooled(tokens)
+        self._step = Step(workspace.kernels, layout, sparse, [], team, pooled)
+
+    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        return self._workspace.decoder.logits(hidden, self._step, out)
 
     def draft(self) -> None:
         own, layout = self._workspace, self._step.layout
@@ -80,10 +108,12 @@ class Pass:
             layout, num_decodes=len(hidden), rows=self._rows, width=1, **self._one_each
         )
         for index in range(drafts.shape[1]):
-            logits = hidden @ own.decoder.head.T
+            logits = self.logits(hidden)
             drafts[:, index] = own.kernels.pick_tokens(logits, greedy[: len(hidden)], greedy, zeros)
             if index + 1 < drafts.shape[1]:
-                step = self._step._replace(layout=layout.advanced(index))
+                step = self._step._replace(
+                    layout=layout.advanced(index), pooled=own.pooled(self._drafting)
+                )
                 hidden = own.decoder.look_ahead(drafts[:, index], hidden, step)
 
     def forward(self) -> None:
@@ -98,11 +128,19 @@ class Pass:
             ).flatten()
         if self._prefill:
             tokens = torch.cat([tokens, self._prefill["tokens"]])
-        self._tokens, self.hidden = tokens, own.decoder(tokens, self._step)
+        self._tokens, decoder, count = tokens, own.decoder, len(tokens)
+        if decoder.is_first:
+            self.hidden = decoder(tokens, self._step)
+        else:
+            # A copy, so that padding rows start from the same values in every step.
+            self.hidden = decoder.stack(own.residuals[:count].clone(), self._step)
+        if not decoder.is_last:
+            own.passed_on[:count] = self.hidden
+            return
         last = (
             self.hidden.index_select(0, self._prefill["wanted"]) if self._prefill else self.hidden
         )
-        torch.mm(last, own.decoder.head.T, out=own.logits[: len(last)])
+        self.logits(last, own.logits[: len(last)])
 
     def settle(self) -> None:
         """Bring recurrent state to the last accepted token, and the MTP head's KV level with it."""

@@ -1,5 +1,7 @@
 """Log-probabilities of given tokens: those just sampled, or a prompt's own."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -12,11 +14,11 @@ def logprobs_of(logits: Tensor, tokens: Tensor, alternatives: int) -> list[Tenso
 
 
 def score(
-    hidden: Tensor, head: Tensor, tokens: Tensor, alternatives: int, rows: int
+    hidden: Tensor, logits: Callable[[Tensor], Tensor], tokens: Tensor, alternatives: int, rows: int
 ) -> list[Tensor]:
     """Takes `rows` tokens at a time: logits for a whole step would need gigabytes."""
     parts = [
-        logprobs_of(own @ head.T, following, alternatives)
+        logprobs_of(logits(own), following, alternatives)
         for own, following in zip(hidden.split(rows), tokens.split(rows), strict=True)
     ]
     return [torch.cat(arrays) for arrays in zip(*parts, strict=True)]

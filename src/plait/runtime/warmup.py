@@ -35,7 +35,8 @@ def warm_up(executor: LocalExecutor, settings: Settings) -> int:
         executor.submit(replace(window, pruned=[0]))()
     for width, num_rows in executor.max_rows.items():
         if width > 1:
-            drafts = None if executor.decoder.mtp else np.zeros((num_rows, width - 1), np.int32)
+            given = settings.speculation and settings.speculation.drafter
+            drafts = np.zeros((num_rows, width - 1), np.int32) if given else None
             executor.submit(
                 _plan(np.full(num_rows, width), num_rows, _EVERY_STAGE, width, drafts)
             )()

@@ -13,18 +13,14 @@ import traceback
 
 from plait.config.checkpoint import Checkpoint
 from plait.engine import messages
+from plait.engine.client import error_from
 from plait.engine.engine import Engine
-from plait.engine.messages import Channel, Failure, ToEngine
+from plait.engine.messages import Channel, Failure, ToEngine, failure_of
+from plait.engine.replicas import Replicas
 from plait.errors import ConfigError, EngineDeadError, PlaitError, RequestError
 
 
-def _failure(error: Exception) -> Failure:
-    if isinstance(error, PlaitError):
-        return Failure(type(error).__name__, str(error), getattr(error, "param", None))
-    return Failure(EngineDeadError.__name__, f"The engine failed: {error!r}")
-
-
-def _read(channel: Channel, inbox: "queue.SimpleQueue[ToEngine]") -> None:
+def _read(channel: Channel, inbox: "queue.SimpleQueue[ToEngine | Failure]") -> None:
     try:
         while message := channel.receive():
             inbox.put(message)
@@ -34,13 +30,13 @@ def _read(channel: Channel, inbox: "queue.SimpleQueue[ToEngine]") -> None:
     os._exit(1)
 
 
-def _handle(engine: Engine, channel: Channel, message: ToEngine) -> None:
+def _handle(engine: Engine | Replicas, channel: Channel, message: ToEngine) -> None:
     if isinstance(message, messages.Add):
         for request in message.requests:
             try:
                 engine.add(request)
             except RequestError as error:
-                channel.send(messages.Refused(request.id, _failure(error)))
+                channel.send(messages.Refused(request.id, failure_of(error)))
     elif isinstance(message, messages.Abort):
         for request_id in message.request_ids:
             engine.abort(request_id)
@@ -51,17 +47,20 @@ def _handle(engine: Engine, channel: Channel, message: ToEngine) -> None:
             value = getattr(engine, message.method)(*message.arguments)
             channel.send(messages.Returned(message.call_id, value))
         except ConfigError as error:
-            channel.send(messages.Returned(message.call_id, None, _failure(error)))
+            channel.send(messages.Returned(message.call_id, None, failure_of(error)))
 
 
-def _serve(channel: Channel, inbox: "queue.SimpleQueue[ToEngine]") -> None:
+def _serve(channel: Channel, inbox: "queue.SimpleQueue[ToEngine | Failure]") -> None:
+    # Collecting while everything is imported finds nothing, and takes half a second.
+    gc.disable()
     # Imported only now, so that the reader is already watching the front during this slow import.
-    from plait.runtime.build import build_engine
+    from plait.runtime.build import start_engine
 
+    gc.freeze()
+    gc.enable()
     start = inbox.get()
     assert isinstance(start, messages.Start)
-    built = build_engine(Checkpoint.open(start.model), start.options)
-    engine = built.engine
+    engine, info = start_engine(Checkpoint.open(start.model), start.options, inbox.put)
     # Loading holds the GIL for about a second, so it must not wait for the first grammar.
     with contextlib.suppress(RequestError):
         _ = engine.guides.vocabulary
@@ -69,20 +68,22 @@ def _serve(channel: Channel, inbox: "queue.SimpleQueue[ToEngine]") -> None:
     gc.freeze()
     # A service manager signals every process, and requests should drain all the same.
     signal.signal(signal.SIGTERM, lambda *_: inbox.put(messages.Stop(start.options.drain_seconds)))
-    channel.send(messages.Ready(built.info))
+    channel.send(messages.Ready(info))
     _step_until_stopped(engine, channel, inbox)
     # Ends the open requests now: writing out the disk tier may take a while.
-    channel.send(_failure(EngineDeadError("The engine was stopped.")))
+    channel.send(failure_of(EngineDeadError("The engine was stopped.")))
     engine.close()
 
 
 def _step_until_stopped(
-    engine: Engine, channel: Channel, inbox: "queue.SimpleQueue[ToEngine]"
+    engine: Engine | Replicas, channel: Channel, inbox: "queue.SimpleQueue[ToEngine | Failure]"
 ) -> None:
     deadline = math.inf
     while deadline == math.inf or (engine.busy and time.monotonic() < deadline):
         if not (inbox.empty() and engine.busy):
             message = inbox.get()
+            if isinstance(message, Failure):
+                raise error_from(message)
             if isinstance(message, messages.Stop):
                 deadline = min(deadline, time.monotonic() + message.drain_seconds)
             _handle(engine, channel, message)
@@ -94,7 +95,7 @@ def _step_until_stopped(
 
 def main() -> None:
     channel = Channel(int(sys.argv[1]), ToEngine)
-    inbox: queue.SimpleQueue[ToEngine] = queue.SimpleQueue()
+    inbox: queue.SimpleQueue[ToEngine | Failure] = queue.SimpleQueue()
     threading.Thread(target=_read, args=(channel, inbox), daemon=True).start()
     status = 1
     try:
@@ -103,7 +104,7 @@ def main() -> None:
     except Exception as error:
         if not isinstance(error, PlaitError):
             traceback.print_exc()
-        channel.send(_failure(error))
+        channel.send(failure_of(error))
     finally:
         # The interpreter's own exit takes seconds with torch, and can hang on a faulted GPU.
         os._exit(status)

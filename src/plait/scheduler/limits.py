@@ -20,6 +20,8 @@ class Limits:
     max_batch_tokens: int
     max_seq_len: int
     pruning: Pruning | None = None
+    stages: int = 1
+    """Of a pipeline. With several, requests take turns, so that each stage has a step to run."""
 
     @property
     def num_rows(self) -> int:

@@ -42,6 +42,30 @@ class Masks(NamedTuple):
     allowed: NDArray[np.int32]
 
 
+class Lockstep(NamedTuple):
+    """What each data-parallel group brings to the experts that they share, in one step."""
+
+    tokens: list[int]
+    drafting: list[int]
+    """Rows, in each of `draft_passes` passes through an MTP head before the step proper."""
+    draft_passes: int
+    alike: bool
+    """All decode, and at one width, so they can pad to one size and run its graph."""
+
+    @classmethod
+    def of(cls, plans: "list[Plan]") -> "Lockstep":
+        passes = [max(0, plan.width - 2) * (plan.drafts is None) for plan in plans]
+        return cls(
+            [int(plan.counts.sum()) for plan in plans],
+            [plan.num_decodes * bool(count) for plan, count in zip(plans, passes, strict=True)],
+            max(passes),
+            all(
+                0 < one.num_decodes == len(one.rows) and one.width == plans[0].width
+                for one in plans
+            ),
+        )
+
+
 @dataclass(frozen=True)
 class Plan:
     """One step, as flat arrays with an entry per sequence. It may have no sequences.
@@ -84,6 +108,9 @@ class Plan:
     """Sequences whose best tokens this step copies to the pages that follow their own."""
     domains: Ints | None = None
     """Of each sequence, if there is more than one."""
+    last_tokens: Ints | None = None
+    """Of the decodes, in a pipeline: only its last stage sees them sampled."""
+    lockstep: Lockstep | None = None
 
     @classmethod
     def empty(cls) -> "Plan":

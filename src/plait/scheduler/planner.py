@@ -26,7 +26,10 @@ class Prefill(NamedTuple):
 class Planner:
     """Looks up slots. That must come last, because any allocation may move them."""
 
-    def __init__(self, cache: CacheManager, rows: Rows, running: dict[int, Running]) -> None:
+    def __init__(
+        self, cache: CacheManager, rows: Rows, running: dict[int, Running], pipelined: bool
+    ) -> None:
+        self._pipelined = pipelined
         self._cache, self._rows, self._running = cache, rows, running
         self._page_moves = 0
         self.grown: set[Running] = set()
@@ -82,6 +85,9 @@ class Planner:
             scorings=scorings,
             pruned=pruned,
             domains=table.domains[rows] if cache.memory.domains.count > 1 else None,
+            last_tokens=table.tokens[decodes.rows, starts[:num_decodes]]
+            if self._pipelined
+            else None,
         )
 
     def _table_updates(self) -> Ints:

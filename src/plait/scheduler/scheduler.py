@@ -44,7 +44,7 @@ class Scheduler:
         self._running: dict[int, Running] = {}
         self._prefilling: dict[int, Running] = {}
         """Those of `_running` whose prefill has not come back yet."""
-        self._planner = Planner(cache, self._rows, self._running)
+        self._planner = Planner(cache, self._rows, self._running, limits.stages > 1)
         self.pacer = Pacer(speculation, limits.num_rows) if speculation else None
         self._plans_in_flight, self._drafts_in_flight = 0, False
 
@@ -128,18 +128,23 @@ class Scheduler:
         rows = self._make_room_for_decodes()
         if rows is None:
             return None
+        every, stages = rows, self.limits.stages
+        if stages > 1:
+            rows = self._rows.next_turn(rows, stages)
         budget = self.limits.max_batch_tokens - len(rows)
         admissions = self._admit(budget)
         prefills = self._choose_prefills(budget)
         if not len(rows) and not prefills:
             return None
         decodes = (
-            self._speculate(self.pacer, rows)
+            self._speculate(self.pacer, every)
             if self.pacer and not (prefills or admissions)
             else Decodes(rows)
         )
         if decodes is None:
             return None
+        if decodes.width == 1:
+            decodes = Decodes(rows)
         self._plans_in_flight += 1
         self._drafts_in_flight = decodes.width > 1
         return self._planner.build(decodes, prefills, admissions)
@@ -214,6 +219,9 @@ class Scheduler:
         table = self._rows
         while not self._drafts_in_flight:
             rows = np.flatnonzero(table.decoding & (table.computed < table.max_length - 1))
+            if self.limits.stages > 1:
+                # The first stage learns a token from the plan, so it must have come back.
+                rows = rows[table.computed[rows] < table.known[rows]]
             short = rows[table.computed[rows] == table.room[rows]]
             if self._add_pages(short):
                 return rows

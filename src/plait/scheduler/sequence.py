@@ -49,6 +49,7 @@ class Rows:
         self.stop_ids = np.zeros((num_rows, MAX_STOP_IDS), np.int32)
         self.most_stop_ids = 0
         self.tokens = np.zeros((num_rows, 1024), np.int32)
+        self._turns = np.zeros(num_rows, np.int64)
         self._free = list(reversed(range(num_rows)))
 
     @property
@@ -74,6 +75,13 @@ class Rows:
         # The step that fills the room samples one token more.
         if room >= width:
             self.tokens = np.pad(self.tokens, ((0, 0), (0, max(width, room + 1 - width))))
+
+    def next_turn(self, ready: Ints, stages: int) -> Ints:
+        """One stage's share of the decodes, from those of `ready` that have waited longest."""
+        share = -(-int(self.decoding.sum()) // stages)
+        chosen = np.sort(ready[np.argsort(self._turns[ready], kind="stable")[:share]])
+        self._turns[chosen] = self._turns.max() + 1
+        return chosen
 
     def append(self, rows: Ints, tokens: Ints) -> None:
         self.tokens[rows, self.known[rows]] = tokens

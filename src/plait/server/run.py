@@ -6,6 +6,7 @@ import msgspec
 
 from plait.config.options import Options
 from plait.frontend.async_llm import AsyncLLM
+from plait.runtime.ranks.torchrun import follow_if_launched
 from plait.server.app import make_app
 from plait.server.listening import DrainingServer, bind
 
@@ -13,6 +14,7 @@ logger = logging.getLogger("plait")
 
 
 def serve(model: str, options: Options) -> None:
+    follow_if_launched(model, options)
     # Bound first, so that a port in use is reported before minutes of loading.
     with (
         bind(options.host, options.port) as listener,

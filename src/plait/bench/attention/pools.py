@@ -101,7 +101,9 @@ class Pools:
         values = torch.randn(step, slots.shape[1] // stored.itemsize, device=slots.device)
         values = values.to(stored).view(torch.uint8)
         for domain in range(self.count):
-            self.arena.apply(Partition(chunks, (chunks, 0), domain, (num_pages, 0)))
+            self.arena.apply(
+                Partition(chunks, (chunks, 0), domain, (num_pages, 0), self.arena.chunk_bytes)
+            )
             first = self.arena.domains.first_slot(Kind.PAGE, domain)
             for part in slots[first : first + num_pages].split(step) if num_pages else ():
                 part.copy_(values[: len(part)])

@@ -60,6 +60,11 @@ def _promotes(point: Point, role: Role) -> bool:
     return point.role in SPECULATIVE and role in (Role.SHARED, Role.CONFIGURED)
 
 
+def _common_length(points: list[Point]) -> int:
+    common = (one for one in points if one.role is Role.SHARED and one.uses >= _COMMON_USES)
+    return max((point.position for point in common), default=0)
+
+
 class Demand:
     def __init__(self, spec: CacheSpec, policy: Policy) -> None:
         # Without states to place, recency is hard to beat, so it takes much more to overrule it.
@@ -84,13 +89,12 @@ class Demand:
         seen = max(seen, known_length)
         stored = max((point.position for point in found if point.was_stored), default=0)
         visit = Visit(hashes, seen, stored, added=bisect_left(_ADDED_TOKEN_EDGES, end - seen))
+        visit.common_length = _common_length(found)
         for point in found:
             if point.role is Role.SHARED:
                 self._hold(visit, point)
                 if point.uses > _PRIVATE_USES:
                     visit.shared_length = point.position
-                if point.uses >= _COMMON_USES:
-                    visit.common_length = point.position
         continues = bool(found) and self._resume(visit, found[-1])
         if not self.places_snapshots:
             return self._mark_configured(visit, len(prompt))
@@ -104,6 +108,9 @@ class Demand:
             self.mark(visit, end, Role.REPEAT if rewritten else Role.PROMPT)
             visit.reply_role = Role.REWRITTEN_REPLY if rewritten else Role.REPLY
         return self._mark_configured(visit, len(prompt))
+
+    def common_length(self, prompt: Ints, salt: str) -> int:
+        return _common_length(self._history.recall(self._history.hashes(prompt, salt)[:-1])[1])
 
     def mark(self, visit: Visit, position: int, role: Role, variant: int = 0) -> Point:
         """The point at `position`, made if it is new, and held by `visit`."""

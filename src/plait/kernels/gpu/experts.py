@@ -113,9 +113,12 @@ def _multiply(
 
 def expert_mlp(x: Tensor, choices: Choices, up: Matrices, down: Matrices, hits: Tensor) -> Tensor:
     blocking = _blocking(x, choices.experts.numel() / len(hits))
-    tiles = tiles_by_expert(choices.experts, hits, blocking.rows)
+    tiles = tiles_by_expert(choices, hits, blocking.rows)
     inner = _multiply(x, up, blocking, tiles, activate=True)
-    return _multiply(inner, down, blocking, tiles, choices.shares).unflatten(0, (len(x), -1)).sum(1)
+    each = _multiply(inner, down, blocking, tiles, choices.shares).unflatten(0, (len(x), -1))
+    if choices.partial:
+        each.masked_fill_((choices.experts == len(hits))[..., None], 0)
+    return each.sum(1)
 
 
 def fp8_linear(x: Tensor, matrix: Matrices) -> Tensor:

@@ -36,6 +36,7 @@ def expert_mlp(x: Tensor, choices: Choices, up: Matrices, down: Matrices, hits: 
         return F.linear(inputs, dequantized(own, x.dtype).flatten(0, 1))
 
     out, used = torch.zeros_like(x, dtype=torch.float32), choices.experts.unique()
+    used = used[used < len(hits)]
     hits[used] += 1
     for expert in used.tolist():
         tokens, places = torch.where(choices.experts == expert)

@@ -10,13 +10,18 @@ from plait.cache.spec import CacheSpec
 from plait.config.checkpoint import Checkpoint
 from plait.config.features import skip_factors
 from plait.config.options import Options
+from plait.config.parallel import Parallel
 from plait.config.settings import Precision
 
 _READ_BYTES = 16 << 20
 
 
 def fingerprint(
-    checkpoint: Checkpoint, spec: CacheSpec, precision: Precision, options: Options
+    checkpoint: Checkpoint,
+    spec: CacheSpec,
+    precision: Precision,
+    options: Options,
+    parallel: Parallel,
 ) -> str:
     """Reads every byte of the weights: a fine-tune may change only a few."""
     if options.load_format == "dummy":
@@ -29,6 +34,8 @@ def fingerprint(
     if options.sparse_attention == "skip_softmax":
         # What it caches is approximate, and must not reach a later engine that is exact.
         facts.append(skip_factors(options))
+    if len(parallel.places) > 1:
+        facts.append([parallel.partition, parallel.tp])
     return xxh3_128(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 

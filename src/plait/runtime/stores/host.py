@@ -85,6 +85,8 @@ class HostStore:
 
     def resize(self, budget_bytes: int) -> None:
         """What is stored must fit. The last slab is only as large as the budget leaves room for."""
+        # A pipeline's stage may have nothing to store.
+        budget_bytes *= bool(self._spec.arrays)
         total, per_slab = budget_bytes // self._spec.block_bytes, self._slab_blocks
         kept = min(total, len(self._free))
         with self._lock:

@@ -66,6 +66,7 @@ class Mover:
         self._staging: Slab | None = None
         self._open: dict[int, Transfer] = {}
         """Transfers that touch the device. Their slots are kept up to date."""
+        self.unreported = 0
         self._slots_lock = threading.Lock()
         self._fence: torch.cuda.Event | None = None
         """Passed once the device has made the latest move of slots."""
@@ -81,6 +82,7 @@ class Mover:
                 self._lane(op.tier).put(partial(store.discard, op.keys))
         else:
             op = replace(op, pages=op.pages.copy(), states=op.states.copy())
+            self.unreported += 1
             wait: Callable[[], object] | None
             if "device" in (op.source, op.target):
                 self._open[op.id] = op
@@ -100,6 +102,7 @@ class Mover:
                 if isinstance(report, Exception):
                     raise report
                 self._open.pop(report.id, None)
+                self.unreported -= 1
                 reports.append(report)
         return reports
 
@@ -109,10 +112,11 @@ class Mover:
             lane.marker().wait()
         assert not self.poll(0)
 
-    def max_budget_bytes(self, tier: str) -> int:
+    def max_budget_bytes(self, tier: str, ranks: int) -> int:
+        """`ranks` share this machine."""
         if tier == "disk":
-            return self.disk.room_bytes if self.disk else 2**63
-        return self.host.num_bytes + int(psutil.virtual_memory().available * 0.9)
+            return self.disk.room_bytes // ranks if self.disk else 2**63
+        return self.host.num_bytes + int(psutil.virtual_memory().available * 0.9) // ranks
 
     def close(self) -> None:
         while self._lanes:

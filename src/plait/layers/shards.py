@@ -1,0 +1,111 @@
+"""How a layer is divided among ranks, and what its parts then say to each other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from plait.cache.spec import CacheArray
+from plait.errors import ConfigError
+
+Segments = Sequence[range]
+"""Runs of a whole layer's rows, channels or heads, in the order that a part keeps them."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    rank: int = 0
+    count: int = 1
+
+    def span(self, total: int, what: str, unit: int = 1) -> range:
+        """This rank's share, in whole `unit`s but for the last. Shares may differ by one."""
+        units = -(-total // unit)
+        if units < self.count:
+            raise ConfigError(f"{total} {what} cannot be divided among {self.count} ranks.")
+        first, last = ((self.rank + end) * units // self.count * unit for end in (0, 1))
+        return range(first, min(last, total))
+
+    def heads(self, heads: int, groups: int, what: str) -> tuple[range, range]:
+        """Its heads, and the groups that serve them. Ranks that outnumber those repeat them."""
+        own, size = heads // self.count, heads // groups
+        if heads % self.count or (own % size and size % own):
+            grouped = f" in {groups} groups" if 1 < groups < heads else ""
+            raise ConfigError(f"--tp {self.count} does not divide the {heads} {what}{grouped}.")
+        first = self.rank * own
+        return range(first, first + own), range(first // size, -(-(first + own) // size))
+
+
+class Shards(NamedTuple):
+    tensor: Shard = Shard()
+    experts: Shard = Shard()
+    """Among all ranks that have the layer, whichever requests they serve."""
+
+
+def spread(units: range, size: int) -> range:
+    return range(units.start * size, units.stop * size)
+
+
+def in_sections(sizes: Sequence[int], parts: Sequence[range]) -> list[range]:
+    """A part of each of several sections that lie end to end."""
+    firsts = (sum(sizes[:index]) for index in range(len(sizes)))
+    return [range(at + own.start, at + own.stop) for at, own in zip(firsts, parts, strict=True)]
+
+
+def indices(segments: Segments) -> Tensor:
+    return torch.cat([torch.arange(own.start, own.stop) for own in segments])
+
+
+def sharded_array(whole: CacheArray, axis: int, segments: Segments) -> CacheArray:
+    shape = *whole.shape[:axis], sum(map(len, segments)), *whole.shape[axis + 1 :]
+    runs = tuple((own.start, len(own)) for own in segments)
+    return replace(whole, shape=shape, shard_axis=axis, segments=runs)
+
+
+class Team(Protocol):
+    """Ranks that make the same calls in the same order."""
+
+    rank: int
+    size: int
+
+    def sum(self, x: Tensor) -> Tensor:
+        """May overwrite `x`."""
+
+    def join(self, x: Tensor) -> Tensor:
+        """Every rank's columns, side by side."""
+
+
+@dataclass
+class Alone:
+    """With a `size`, it stands in for a team whose other ranks are not there: for timing a part."""
+
+    size: int = 1
+    rank: int = 0
+
+    def sum(self, x: Tensor) -> Tensor:
+        return x
+
+    def join(self, x: Tensor) -> Tensor:
+        return x.repeat(1, self.size) if self.size > 1 else x
+
+
+class Pooled(NamedTuple):
+    """Ranks with different requests, which bring their tokens together for the experts."""
+
+    team: Team
+    counts: Sequence[int]
+
+    @property
+    def own(self) -> slice:
+        first = sum(self.counts[: self.team.rank])
+        return slice(first, first + self.counts[self.team.rank])
+
+    def gather(self, x: Tensor) -> Tensor:
+        """A sum and not an all-gather, so that a long prompt on one rank pads no other."""
+        every = x.new_zeros(sum(self.counts), x.shape[1])
+        every[self.own] = x
+        return self.team.sum(every)
+
+    def scatter(self, x: Tensor) -> Tensor:
+        return self.team.sum(x)[self.own].clone()

@@ -1,0 +1,105 @@
+"""Loads one rank's part of a model, and readies its executor."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+
+from plait.cache.domains import Domains
+from plait.cache.spec import CacheSpec
+from plait.config.checkpoint import Checkpoint
+from plait.config.features import RocketSettings, skip_factors
+from plait.config.options import Options
+from plait.config.settings import usable_ram_bytes
+from plait.errors import ConfigError
+from plait.kernels import kernels_for
+from plait.kernels.interface import Skipping
+from plait.layers.sparse import Rocket, SkipSoftmax
+from plait.models import loader
+from plait.models.decoder import Decoder
+from plait.models.registry import family_of
+from plait.runtime.arena import Arena, granularity_bytes
+from plait.runtime.design import Design
+from plait.runtime.executor import LocalExecutor
+from plait.runtime.ranks.links import Links
+from plait.runtime.stores.disk import DiskFolder, DiskStore
+from plait.runtime.stores.fingerprint import fingerprint
+from plait.runtime.warmup import warm_up
+from plait.sizes import format_size
+
+
+@dataclass(frozen=True)
+class Site:
+    """The device that a rank runs on."""
+
+    device: torch.device
+    free_bytes: int
+    total_bytes: int
+    granularity_bytes: int
+
+    @classmethod
+    def here(cls, design: Design, ranks_on_machine: int = 1) -> "Site":
+        device, sizes = torch.device("cpu"), (usable_ram_bytes() // ranks_on_machine,) * 2
+        if design.precision.device == "cuda":
+            device = torch.device("cuda", torch.cuda.current_device())
+            torch.cuda.empty_cache()
+            sizes = torch.cuda.mem_get_info(device)
+        return cls(device, *sizes, granularity_bytes(device, design.settings.topology.bound))
+
+    def check_room(self, decoder: Decoder) -> None:
+        if decoder.weight_bytes > self.free_bytes:
+            raise ConfigError(
+                f"The weights take {format_size(decoder.weight_bytes)}, but the "
+                f"{self.device.type} device has only {format_size(self.free_bytes)}."
+            )
+
+
+def start_executor(
+    checkpoint: Checkpoint,
+    options: Options,
+    design: Design,
+    site: Site,
+    domains: Domains,
+    rank: int = 0,
+    links: Links | None = None,
+) -> LocalExecutor:
+    settings, decoder = design.settings, design.part(rank)
+    spec, device = CacheSpec(decoder.cache_arrays(), settings.page_size), site.device
+    with ExitStack() as on_failure:
+        folder = None
+        if options.disk_cache:
+            own = os.path.join(options.disk_cache, f"rank-{rank}") if links else options.disk_cache
+            on_failure.callback((folder := DiskFolder(own)).close)
+        site.check_room(decoder)
+        if options.load_format == "dummy":
+            decoder.allocate(device, settings.limits.max_seq_len)
+            loader.load_dummy_weights(decoder)
+        else:
+            files = checkpoint.weight_files()
+            found = loader.find_weights(design.decoder, family_of(checkpoint), files)
+            decoder.allocate(device, settings.limits.max_seq_len)
+            loader.load_weights(decoder, found)
+        arena = Arena(spec, device, site.total_bytes, domains, settings.topology.bound)
+        on_failure.callback(arena.close)
+        sparse = _sparse(options, device)
+        executor = LocalExecutor(decoder, kernels_for(device), arena, settings, sparse, links)
+        on_failure.callback(executor.close)
+        if folder:
+            name = fingerprint(checkpoint, spec, design.precision, options, settings.parallel)
+            executor.mover.disk = DiskStore(folder, spec, name)
+        if settings.cuda_graphs:
+            executor.capture_graphs()
+        if device.type == "cuda":
+            executor.reserve_bytes = warm_up(executor, settings)
+        on_failure.pop_all()
+    return executor
+
+
+def _sparse(options: Options, device: torch.device) -> SkipSoftmax | Rocket | None:
+    if rocket := RocketSettings.of(options):
+        return Rocket(rocket)
+    if options.sparse_attention != "skip_softmax":
+        return None
+    tiles = torch.zeros(2, dtype=torch.int64, device=device)
+    return SkipSoftmax(Skipping(*skip_factors(options), tiles))

@@ -1,0 +1,1 @@
+"""Several ranks under one scheduler: their processes, their messages and their collectives."""

@@ -1,0 +1,87 @@
+"""Each family divided among ranks, and what each rank then holds."""
+
+import json
+
+import pytest
+
+from plait import ConfigError
+from plait.cli.main import _parser
+from support.engines import TOLERANCE, expected_logits, tokens
+from support.places import outside_file
+from support.ranks import logprobs_in_threads
+
+BIASED = dict(attention_bias=True, mlp_bias=True, vocab_size=259)
+CASES = [
+    ("qwen3_5", {}),
+    ("qwen3_next", {}),
+    ("nemotron_h", dict(use_bias=True, moe_latent_size=32)),
+    ("granitemoehybrid", {}),
+    ("falcon_h1", {}),
+    ("lfm2", dict(conv_bias=True)),
+    ("glm4_moe", {}),
+    ("deepseek_v3", dict(q_lora_rank=None)),
+    ("deepseek_v32", {}),
+    ("llama", BIASED),
+]
+
+
+def assert_shards_match(source, model, tp):
+    first, *others = logprobs_in_threads(source, tokens(70), 4, tp)
+    reply = [token for token, _ in first]
+    wanted = expected_logits(model, tokens(70), reply).log_softmax(-1)
+    assert others == [first] * (tp - 1) and reply == wanted.argmax(-1).tolist()
+    assert all(
+        abs(want[token] - got) < TOLERANCE for (token, got), want in zip(first, wanted, strict=True)
+    )
+
+
+@pytest.mark.parametrize("tp", [2, 4])
+@pytest.mark.parametrize(("family", "config"), CASES, ids=[case[0] for case in CASES])
+def test_every_family_in_parts(tiny, family, config, tp):
+    """At 4, ranks outnumber KV heads, key heads and Mamba's groups."""
+    assert_shards_match(tiny(family, **config), tiny(family, **config), tp)
+
+
+def plan(capsys, model, *flags):
+    args = _parser().parse_args(["plan", str(model), "--json", *flags])
+    args.run(args)
+    return json.loads(capsys.readouterr().out)
+
+
+def test_a_stage_pays_only_for_its_own_layers(tiny, capsys):
+    flags = "--cache-memory", "64MiB", "--lengths", "1024", "--device", "cpu"
+    whole, split = (plan(capsys, tiny("nemotron_h"), *flags, "--pp", pp) for pp in "16")
+    kv, state = whole["kv_bytes_per_token"] // 2, whole["state_bytes"] // 2
+    sizes = [(rank["kv_bytes_per_token"], rank["state_bytes"]) for rank in split["ranks"]]
+    assert sizes == [(0, state), (kv, 0), (0, 0)] * 2
+    assert sum(rank["weight_bytes"] for rank in split["ranks"]) == whole["weight_bytes"]
+    assert split["fits"][0]["requests"] == (64 << 20) // (1024 * kv)
+
+
+def test_planning_a_layout_that_this_machine_lacks(capsys):
+    model = outside_file("configs/Qwen3.5-397B-A17B")
+    found = plan(capsys, model, "--tp", "4", "--dp", "2", "--pp-partition", "32,28")
+    ranks = found["ranks"]
+    assert len(ranks) == 16 and [ranks[at]["layers"] for at in (0, 8)] == [[0, 31], [32, 59]]
+    # Its 2 KV heads are each on two ranks. Only the experts are not repeated in each group.
+    assert sum(one["kv_bytes_per_token"] for one in ranks) == 4 * found["kv_bytes_per_token"]
+    assert sum(one["state_bytes"] for one in ranks) == 2 * found["state_bytes"]
+    assert 1 < sum(one["weight_bytes"] for one in ranks) / found["weight_bytes"] < 1.05
+    assert found["cache_bytes"] > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--pp 5", "only 4 layers"),
+        ("--pp-partition 2,1", "adds up to 3 layers, but this model has 4"),
+        ("--pp 3 --pp-partition 2,2", "--pp is 3, but --pp-partition has 2"),
+        ("--pp-partition 4,0", "pp_partition"),
+        ("--tp 8", "--tp 8 does not divide the 4 delta heads"),
+        ("--dp 5", "4 experts cannot be divided among 5 ranks"),
+        ("--tp 2 --device cpu --collectives nccl", "nccl needs GPUs"),
+    ],
+)
+def test_a_layout_that_cannot_be_is_refused(tiny, capsys, flags, cause):
+    with pytest.raises(ConfigError, match=cause):
+        plan(capsys, tiny("qwen3_5_moe"), *flags.split())

@@ -1,0 +1,71 @@
+"""Engines with several ranks."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import torch.distributed as dist
+
+from plait import LLM
+from plait.config.checkpoint import Checkpoint
+from plait.config.options import read_options
+from plait.runtime.build import _start_caches
+from plait.runtime.design import design_engine
+from plait.runtime.loading import Site, start_executor
+from plait.runtime.ranks.links import Links, make_teams
+from plait.scheduler.request import Request, Sampling
+from support.engines import SMALL_ENGINE
+
+# One GPU is enough, since ranks may share it over gloo.
+RANKED = SMALL_ENGINE | dict(collectives="gloo")
+
+
+class RankedLLM(LLM):
+    """Real processes. Checks each group's cache before every step, and keeps its plans."""
+
+    def __init__(self, model, **options):
+        super().__init__(model, **RANKED | options)
+        self.engines = self._engine.engines
+        self.plans, self.most_in_flight = [[] for _ in self.engines], 0
+        for engine, plans in zip(self.engines, self.plans, strict=True):
+            engine.executor.submit = self._watched(engine, plans)
+
+    def always_draft(self, drafter=None):
+        for pacer in (engine.scheduler.pacer for engine in self.engines):
+            own = pacer.speculation.drafter and (drafter or pacer.speculation.drafter)
+            pacer.speculation = replace(pacer.speculation, drafter=own).unpaced()
+
+    def _watched(self, engine, plans):
+        submit = engine.executor.submit
+
+        def watch(plan, masks=None):
+            engine.cache.check()
+            plans.append(plan)
+            self.most_in_flight = max(self.most_in_flight, len(engine._in_flight) + 1)
+            return submit(plan, masks)
+
+        return watch
+
+
+def logprobs_in_threads(model, prompt, count, tp):
+    """A thread and an engine for each rank: far quicker to start than processes."""
+    store, checkpoint = dist.HashStore(), Checkpoint.open(model)
+    options = read_options(RANKED | dict(tp=tp, device="cpu", max_batch_tokens=50))
+
+    def rank(number):
+        design = design_engine(checkpoint, options)
+        site, parallel = Site.here(design, tp), design.settings.parallel
+        domains = design.domains(site.total_bytes, site.granularity_bytes)
+        teams = make_teams(store, parallel, parallel.places[number], "gloo", "127.0.0.1", False)
+        executor = start_executor(checkpoint, options, design, site, domains, number, Links(*teams))
+        common = checkpoint, options, design, domains, site.granularity_bytes
+        (engine,), _ = _start_caches([executor], [[[]]], *common)
+        engine.add(Request(0, np.array(prompt, np.int32), count, Sampling(logprobs=0)))
+        steps = []
+        while engine.busy:
+            steps += filter(lambda step: step and len(step.tokens), [engine.step()])
+        engine.close()
+        return [(int(step.tokens[0]), float(step.logprobs.chosen[0])) for step in steps]
+
+    with ThreadPoolExecutor(tp) as threads:
+        return list(threads.map(rank, range(tp)))
