@@ -1,8 +1,16 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
 from plait.frontend.text_stream import Detokenizer, StopScanner
 from plait.frontend.tokenizer import Tokenizer
+from plait.models.registry import FAMILIES
 from support.places import POCKET
 
 TOKENIZER = Tokenizer(POCKET)
@@ -37,3 +45,21 @@ def test_a_stop_string_cuts_at_the_same_place_for_any_split(pieces, stops):
         if scanner.found:
             break
     assert given_out + scanner.flush() == wanted
+
+
+@pytest.mark.parametrize("named", ["TokenizersBackend", "PreTrainedTokenizerFast", "GPT2Tokenizer"])
+def test_every_family_gets_the_tokenizer_that_transformers_picks(tmp_path, named):
+    shutil.copy(POCKET / "tokenizer.json", tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": named}))
+    for family in FAMILIES:
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+        wanted = AutoTokenizer.from_pretrained(tmp_path).backend_tokenizer.to_str()
+        assert Tokenizer(tmp_path).serialized() == wanted, family
+
+
+def test_a_front_with_a_plain_tokenizer_needs_no_torch():
+    code = "import pathlib, sys, plait.server.run, plait.frontend.tokenizer as text\n"
+    code += "tokenizer = text.Tokenizer(pathlib.Path(sys.argv[1]))\n"
+    code += "tokenizer.render_chat([{'role': 'user', 'content': 'a'}])\n"
+    code += "assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code, POCKET], check=True)

@@ -1,6 +1,7 @@
 """Text to tokens and back, and chat templates."""
 
 import functools
+import json
 import re
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,9 @@ from plait.errors import TOO_LONG, CheckpointError, RequestError
 Message = Mapping[str, Any]
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_PLAIN_CLASSES = ("TokenizersBackend", "PreTrainedTokenizerFast")
+# For these, AutoTokenizer overrules the class that the checkpoint names.
+_OVERRULED = ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
 _SLICE_CHARACTERS = 1 << 17
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -27,6 +31,31 @@ def _byte_level_alphabet() -> dict[str, int]:
 _BYTE_OF = _byte_level_alphabet()
 
 
+def _is_plain(folder: Path) -> bool:
+    """Whether AutoTokenizer would only read tokenizer.json as it stands."""
+    try:
+        own, model = (
+            json.loads((folder / name).read_bytes())
+            for name in ("tokenizer_config.json", "config.json")
+        )
+        return (
+            own["tokenizer_class"] in _PLAIN_CLASSES
+            and "auto_map" not in own
+            and model["model_type"] not in _OVERRULED
+        )
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def _load(folder: Path) -> Any:
+    import transformers
+
+    # AutoTokenizer imports torch, which takes seconds and is of no other use to a front.
+    if _is_plain(folder):
+        return transformers.TokenizersBackend.from_pretrained(folder)
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
 class Tokenizer:
     """A checkpoint without tokenizer files still takes token ids; its text is always empty."""
 
@@ -37,10 +66,8 @@ class Tokenizer:
         self.token_bytes = functools.cache(self._token_bytes)
         self.token_text = functools.cache(lambda token_id: self.decode([token_id]))
         if any((folder / name).exists() for name in _FILES):
-            from transformers import AutoTokenizer
-
             try:
-                self._hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+                self._hf = _load(folder)
                 self._backend = self._hf.backend_tokenizer
             except Exception as error:  # The Rust library raises plain Exception.
                 raise CheckpointError(f"Cannot load the tokenizer in {folder}: {error}") from error
