@@ -1,7 +1,12 @@
 """Compares a Triton kernel with its reference: on a GPU, or else under Triton's interpreter."""
 
+import dataclasses
+import functools
+
+import numpy as np
 import pytest
 import torch
+import triton.language as tl
 
 from plait.kernels import gpu, reference
 from support.kernel_cases import DEVICE, Case
@@ -13,6 +18,53 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 quiet = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 real_size = pytest.mark.skipif(not ON_GPU, reason="too slow for the interpreter")
+
+
+def _trim_the_interpreter():
+    """Most of its time goes on work that changes no result and checks nothing."""
+    from triton.runtime import interpreter
+
+    # It works out whether each integer operation overflowed, and looks only in debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    interpreter._get_np_dtype = _by_name(interpreter._get_np_dtype)
+
+    # It patches all of triton.language again at every call inside a kernel, even to `tl.sum`.
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once_a_launch(function):
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once_a_launch, launch_afresh
+
+    # `tl.topk` is made of xor sums, which it would do one element at a time.
+    reduce = interpreter.ReduceOps.apply_impl
+
+    def reduce_xor_at_once(self, inputs):
+        if self.combine_fn is not tl.standard._xor_combine:
+            return reduce(self, inputs)
+        (x,) = inputs
+        found = np.bitwise_xor.reduce(x.handle.data, self.axis, keepdims=self.keep_dims)
+        return self.to_tensor(found, x.dtype)
+
+    interpreter.ReduceOps.apply_impl = reduce_xor_at_once
+
+
+def _by_name(numpy_dtype):
+    """The original builds a table of all types at each call."""
+    scalar = functools.cache(lambda name: numpy_dtype(tl.dtype(name)))
+    return lambda of: numpy_dtype(of) if of.scalar.is_ptr() else scalar(of.scalar.name)
+
+
+if not ON_GPU:
+    _trim_the_interpreter()
 
 
 def mixed_step(dtype, **how):
