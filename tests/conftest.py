@@ -32,6 +32,11 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
 
 
+def pytest_collection_modifyitems(items):
+    """These folders hold hundreds of short tests. With them last, the workers end together."""
+    items.sort(key=lambda item: item.path.parent.name in ("engine", "models"))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(family, **config)` gives the folder of a random checkpoint. Do not edit it."""

@@ -13,11 +13,11 @@ from plait.bench import client
 from plait.bench.synthetic_tokenizer import write_tokenizer
 from plait.frontend.tokenizer import Tokenizer
 from support.places import POCKET, ROOT
-from support.servers import PLAIT, SMALL, Server
+from support.servers import PLAIT, SMALL
 
-pytestmark = pytest.mark.xdist_group("bench_serve")
+pytestmark = pytest.mark.xdist_group("server")
 
-KEY = "--api-key", "secret"
+KEY = "--api-key", "sesame"
 ROLE = {"choices": [{"delta": {"role": "assistant", "content": ""}}]}
 END = {"choices": [{"delta": {}, "finish_reason": "stop"}]}
 
@@ -37,12 +37,6 @@ def refusal(url, *flags):
     line = run(*PLAIT, "bench", "serve", url, *flags, status=1).stderr.splitlines()[-1]
     assert line.startswith("plait: error: ")
     return line
-
-
-@pytest.fixture(scope="module")
-def server():
-    with Server(POCKET, key=KEY[1]) as running:
-        yield running
 
 
 def delta(**fields):

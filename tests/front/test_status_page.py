@@ -26,17 +26,24 @@ def server():
         assert "Traceback" not in running.log
 
 
-# Playwright runs an event loop in this thread, which would break other tests if it stayed.
-@pytest.fixture
-def browser():
+# Playwright runs an event loop in this thread, which would break other files if it stayed.
+@pytest.fixture(scope="module")
+def chromium():
     api = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
     path = shutil.which("chromium") or shutil.which("chromium-browser")
     if not path:
         pytest.skip("there is no chromium on PATH")
     with api.sync_playwright() as playwright:
-        chromium = playwright.chromium.launch(executable_path=path, args=["--disable-quic"])
-        yield chromium
-        chromium.close()
+        launched = playwright.chromium.launch(executable_path=path, args=["--disable-quic"])
+        yield launched
+        launched.close()
+
+
+@pytest.fixture
+def browser(chromium):
+    yield chromium
+    for context in chromium.contexts:
+        context.close()
 
 
 class Tab:

@@ -32,9 +32,11 @@ DEEPSEEK_YARN = dict(
     mscale=1.0,
     mscale_all_dim=1.0,
 )
+# One worker runs these in a row, so that it is downloaded once and its oracle loaded once.
+PUBLISHED = pytest.param("SmolLM2", marks=pytest.mark.xdist_group("SmolLM2"))
 
 
-@pytest.fixture(params=[*FAMILIES, "pocket-hybrid", "SmolLM2"])
+@pytest.fixture(params=[*FAMILIES, "pocket-hybrid", PUBLISHED])
 def model(request, tiny):
     if request.param == "SmolLM2":
         from plait.config.checkpoint import Checkpoint
