@@ -58,8 +58,13 @@ def test_every_family_gets_the_tokenizer_that_transformers_picks(tmp_path, named
 
 
 def test_a_front_with_a_plain_tokenizer_needs_no_torch():
-    code = "import pathlib, sys, plait.server.run, plait.frontend.tokenizer as text\n"
-    code += "tokenizer = text.Tokenizer(pathlib.Path(sys.argv[1]))\n"
-    code += "tokenizer.render_chat([{'role': 'user', 'content': 'a'}])\n"
-    code += "assert 'torch' not in sys.modules"
+    code = """
+import pathlib, sys, plait.server.run, plait.frontend.tokenizer as text
+assert "torch" not in sys.modules
+# In transformers 5.17, even this class imports torch.
+from transformers import TokenizersBackend
+unavoidable = "torch" in sys.modules
+text.Tokenizer(pathlib.Path(sys.argv[1])).render_chat([{"role": "user", "content": "a"}])
+assert ("torch" in sys.modules) == unavoidable
+"""
     subprocess.run([sys.executable, "-c", code, POCKET], check=True)
