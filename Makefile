@@ -6,12 +6,15 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # The tests start many processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint
+.PHONY: install demo trio test lint
 
 install: .venv/installed
 
 demo: install
 	$(BIN)/plait generate $(MODEL) "Explain in two sentences what a cache is." --temperature 0 --max-tokens 100
+
+trio: install
+	PLAIT=$(BIN)/plait examples/trio.sh $(MODEL)
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n auto --maxprocesses 8

@@ -7,6 +7,7 @@ import pytest
 from plait import ConfigError
 from plait.cli.main import _parser
 from support.engines import TOLERANCE, expected_logits, tokens
+from support.fp8 import quantized
 from support.places import outside_file
 from support.ranks import logprobs_in_threads
 
@@ -40,6 +41,27 @@ def assert_shards_match(source, model, tp):
 def test_every_family_in_parts(tiny, family, config, tp):
     """At 4, ranks outnumber KV heads, key heads and Mamba's groups."""
     assert_shards_match(tiny(family, **config), tiny(family, **config), tp)
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        (
+            "qwen3_next",
+            dict(head_dim=64, linear_value_head_dim=64, shared_expert_intermediate_size=256),
+        ),
+        ("deepseek_v3", dict(v_head_dim=64, intermediate_size=500, moe_intermediate_size=128)),
+    ],
+    ids=["qwen3_next", "deepseek_v3"],
+)
+def test_8_bit_weights_in_parts(tiny, tmp_path, capsys, family, config):
+    narrow, wide = quantized(tiny(family, **config), tmp_path, ["in_proj_ba"])
+    assert_shards_match(narrow, wide, 2)
+    assert_shards_match(narrow, wide, 4)
+    heads = dict(num_attention_heads=12, num_key_value_heads=12)
+    odd, _ = quantized(tiny(family, **config | heads), tmp_path, [])
+    with pytest.raises(ConfigError, match="--tp 4 would cut the 128-wide 8-bit blocks"):
+        plan(capsys, odd, "--tp", "4")
 
 
 def plan(capsys, model, *flags):

@@ -4,7 +4,8 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field, fields
 
-from plait.cache.ops import TierName
+from plait.cache.exchange import Fetch
+from plait.cache.ops import Errand, TierName
 from plait.cache.policy.demand import Visit
 from plait.cache.pool import NO_IDS
 from plait.cache.spec import Ints
@@ -58,7 +59,7 @@ class Lease:
     """Positions where a snapshot is planned or being written."""
     snapshots: dict[int, Ints] = field(default_factory=dict)
     """States that steps are writing, by position. Nobody else can see them yet."""
-    trip: Trip | None = None
+    trip: Trip | Fetch | None = None
     loads: list[tuple[TierName, int]] = field(default_factory=list)
     """Each load that it has waited for, with what the device had without it."""
 
@@ -74,6 +75,10 @@ class Lease:
     """Leases of one group go to the same domain. Set it before `acquire`."""
     domain: int = 0
     """Where its state is, and its pages unless it is too long for one domain."""
+    errand: Errand | None = None
+    """What to fetch from a peer rather than compute. It is tried once."""
+    is_private: bool = False
+    """Reuse is off, and the tree holds its prefix only between a fetch and `acquire`."""
 
     @property
     def loading(self) -> bool:

@@ -1,5 +1,6 @@
 """The one manager of KV pages and recurrent state."""
 
+import secrets
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -9,9 +10,10 @@ import numpy as np
 
 from plait.cache.device import Home
 from plait.cache.domains import Domains
+from plait.cache.exchange import Fetch
 from plait.cache.lease import Lease, Reuse
 from plait.cache.memory import Memory
-from plait.cache.ops import Op, Record, TierName, Transferred
+from plait.cache.ops import Errand, Op, Record, TierName, Transferred
 from plait.cache.policy.demand import MIN_GAIN_TOKENS, Demand, Policy
 from plait.cache.policy.point import ESSENTIAL, SPECULATIVE, Role
 from plait.cache.pool import NO_IDS
@@ -59,6 +61,11 @@ class CacheManager:
 
     @property
     def transfers_in_flight(self) -> int:
+        return len(self.tiers.traffic.trips) + len(self.tiers.exchange)
+
+    @property
+    def tier_transfers(self) -> int:
+        """Those that are sure to end soon, as no other worker has a part in them."""
         return len(self.tiers.traffic.trips)
 
     def bytes_for(self, num_tokens: int) -> int:
@@ -112,6 +119,14 @@ class CacheManager:
         known = max(tier.tree.match(prompt[:-1], salt).known_length for tier in self.tiers.all)
         return Lease(salt, self._demand.begin(prompt, salt, hints, known))
 
+    def open_for(self, errand: Errand, prompt: Ints, hints: Sequence[int]) -> Lease:
+        """Like `open`, for a request whose prefix a peer may compute."""
+        salt = errand.salt if self.reuse else f"private {secrets.token_hex(16)}"
+        lease = self.open(prompt, salt, hints)
+        lease.visit = lease.visit or self._demand.begin(prompt, salt, (), 0)
+        lease.errand, lease.is_private = errand, not self.reuse
+        return lease
+
     def acquire(self, lease: Lease, tokens: Ints, spare: tuple[int, int] = (0, 0)) -> bool:
         """Take memory for `tokens`, resuming as late as possible but before the last of them.
 
@@ -133,13 +148,14 @@ class CacheManager:
         self.extend(lease, len(tokens) + lease.extra_tokens)
         self._holding.add(lease)
         self._resumer.placement.live[lease.domain] += 1
-        if match.node is not None and match.node.point is not None:
+        if match.node is not None and match.node.point is not None and not lease.is_private:
             # A lower tier may have dropped its copy since.
             self.tiers.traffic.offer(match.node.point)
         if lease.reuse is None:
             lease.reuse = self._account(lease, len(tokens))
             self.totals += lease.reuse
         lease.loads.clear()
+        self._end_errand(lease)
         if lease.visit:
             lease.wanted = {at for at in lease.visit.points if match.length < at < len(tokens)}
             # Without state a hit can end anywhere, and a snapshot there costs nothing.
@@ -241,6 +257,7 @@ class CacheManager:
             finished = lease.reuse is not None and len(tokens) >= lease.reuse.total
             role = lease.visit.reply_role if finished and lease.visit else Role.INNER
             self._give_back(lease, tokens if self._demand.places_snapshots else NO_IDS, role)
+        self._end_errand(lease)
         if lease.visit:
             self._demand.end(lease.visit)
 
@@ -250,7 +267,8 @@ class CacheManager:
         return ops
 
     def transferred(self, report: Transferred) -> None:
-        self.tiers.traffic.finish(report)
+        exchange = self.tiers.exchange
+        (exchange if report.id in exchange else self.tiers.traffic).finish(report)
 
     def page_slots(self, pages: Ints) -> Ints:
         return self._pages.slot_of[pages]
@@ -310,8 +328,12 @@ class CacheManager:
         return Home(lease.domain, self._device.outgrows_domain(len(lease.pages) + more_pages))
 
     def _account(self, lease: Lease, length: int) -> Reuse:
-        hit, visit = lease.hit_length, lease.visit
-        if visit is None:
+        hit, visit, trip = lease.hit_length, lease.visit, lease.trip
+        if isinstance(trip, Fetch) and trip.reuse and hit >= len(trip.tokens):
+            # Tokens that were sent are no hits. What counts is what the peer did not compute.
+            theirs = Reuse(*trip.reuse)
+            return replace(theirs, new_text=theirs.new_text + length - theirs.total)
+        if visit is None or lease.is_private:
             return Reuse(new_text=length)
         seen = max(hit, min(visit.seen_length, length - lease.fresh_tokens))
         stored = max(hit, min(visit.stored_length, seen)) if self._states_each else seen
@@ -320,6 +342,17 @@ class CacheManager:
             if hit > before:
                 reuse = replace(reuse, **{"device": before, tier: hit - before})
         return reuse
+
+    def _end_errand(self, lease: Lease) -> None:
+        if isinstance(lease.trip, Fetch):
+            self.tiers.exchange.leave(lease.trip)
+        lease.trip = lease.errand = None
+        if lease.is_private and lease.visit:
+            for tier in self._device.tiers:
+                for point in tier.nodes.keys() & lease.visit.points.values():
+                    tier.remove(point)
+            self._demand.end(lease.visit)
+            lease.visit = None
 
     def _give_back(self, lease: Lease, tokens: Ints, role: Role) -> None:
         if lease.hit_length < len(tokens) <= lease.exact_length:

@@ -4,12 +4,15 @@ Operations take effect in the order given, after every step that was planned bef
 before the step that they arrive with. The cache relies on that order and on nothing else.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+import numpy as np
 
 from plait.cache.spec import Ints, Kind
 
 TierName = Literal["device", "host", "disk"]
+Endpoint = Literal["device", "host", "disk", "peer"]
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,32 @@ class Record:
 
 
 @dataclass(frozen=True)
+class Peer:
+    """A prefill worker that the operator has configured."""
+
+    name: str
+    scheduler: tuple[str, int]
+    ranks: tuple[tuple[str, int], ...]
+    max_local_tokens: int = 0
+    """A prompt with no more than these uncached is not worth asking for."""
+
+
+@dataclass(frozen=True)
+class Errand:
+    """The first `length` tokens of a prompt: to fetch from `peer`, or on offer to `ticket`."""
+
+    ticket: int
+    length: int
+    tokens: Ints = field(default_factory=lambda: np.zeros(0, np.int32))
+    salt: str = ""
+    hints: tuple[int, ...] = ()
+    conversation: str | None = None
+    peer: Peer | None = None
+    reuse: tuple[int, ...] = ()
+    """On the last offer, which has the state: the fields of the prompt's `Reuse`."""
+
+
+@dataclass(frozen=True)
 class Transfer:
     """Start copying between tiers, and report `Transferred` at any later time.
 
@@ -54,27 +83,34 @@ class Transfer:
     """
 
     id: int
-    source: TierName
-    target: TierName
+    source: Endpoint
+    target: Endpoint
     pages: Ints
     """Shaped (2, count): source places, then target places."""
     states: Ints
     record: Record | None = None
+    errand: Errand | None = None
 
 
 class Transferred(NamedTuple):
     id: int
     failed_keys: frozenset[int] = frozenset()
     """What could not be read or written in the lowest of the two tiers."""
+    reuse: tuple[int, ...] = ()
+    num_bytes: int = 0
+    """These two are for a fetch."""
 
     @classmethod
     def of_all(cls, ranks: "list[Transferred]") -> "Transferred":
-        return ranks[0]._replace(failed_keys=frozenset().union(*(one.failed_keys for one in ranks)))
+        ids, failed, reuse, sizes = zip(*ranks, strict=True)
+        return cls(ids[0], frozenset().union(*failed), max(reuse), sum(sizes))
 
 
 @dataclass(frozen=True)
 class Discard:
-    tier: TierName
+    """For a peer, the keys are tickets: their fetches and offers end, and then report back."""
+
+    tier: Endpoint
     keys: list[int]
 
 

@@ -5,14 +5,17 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.cache.device import Home
+from plait.cache.exchange import Fetch
 from plait.cache.lease import Lease
-from plait.cache.ops import Copy
+from plait.cache.ops import Copy, Errand
 from plait.cache.policy.demand import MIN_GAIN_TOKENS, Demand, Policy
 from plait.cache.policy.placement import Placement
 from plait.cache.policy.point import Role
 from plait.cache.pool import NO_IDS
 from plait.cache.spec import CacheSpec, Ints, Kind
+from plait.cache.tier import Tier
 from plait.cache.tiers import Tiers
+from plait.cache.traffic import Ids
 from plait.cache.tree import Match
 
 # A request whose loads keep failing, or keep being evicted before it can start, computes instead.
@@ -51,7 +54,10 @@ class Resumer:
         best, spills = lengths.index(max(lengths)), self._device.outgrows_domain(want.num_pages)
         pulls = self._pulls(lease, lengths)
         homes = [Home(domain, spills) for domain in self.placement.order(pulls, lease.group)]
-        if len(lease.loads) < _MAX_LOADS and self._load(want, homes, matches):
+        fetched = isinstance(lease.trip, Fetch) and bool(lease.trip.reuse)
+        if not fetched and len(lease.loads) < _MAX_LOADS and self._load(want, homes, matches):
+            return None
+        if lease.errand and self._fetch(want, lease.errand, homes, matches):
             return None
         for home in homes:
             match = matches[home.domain]
@@ -146,19 +152,42 @@ class Resumer:
         prefix = want.tokens[: there.length]
         trip = self._tiers.traffic.load_of(prefix, salt)
         if trip is None:
-            for home in homes:
-                shared = self._whole_pages(home, matches[home.domain], there.length)
-                if want.alone or self._fits_with_prefix(want, home, shared):
-                    break
-            else:
+            if (room := self._room_for(want, prefix, homes, matches)) is None:
                 return True
+            into, shared, new = room
             keys = tier.tree.pages_of(there.node, there.length)[len(shared) :], snapshot_of(there)
-            self._pages.lease(shared)
-            new = self._device.allocate(home, len(keys[0]), self._states_each)
-            self._demand.mark_end(lease.visit, prefix, Role.INNER)
-            into = self._device.tiers[home.domain]
             trip = self._tiers.traffic.load(tier, into, prefix, salt, shared, keys, new)
-            self.placement.choose(home.domain, [0] * len(homes))
         lease.trip = trip
         lease.loads.append((tier.name, have))
         return True
+
+    def _fetch(self, want: Want, errand: Errand, homes: list[Home], matches: list[Match]) -> bool:
+        """Whether to wait for a peer to compute the prompt. Asks for it if there is room."""
+        assert errand.peer
+        lease, exchange, have = want.lease, self._tiers.exchange, max(one.length for one in matches)
+        if have >= errand.length or len(want.tokens) - have <= errand.peer.max_local_tokens:
+            return False
+        prefix = want.tokens[: errand.length]
+        if (fetch := exchange.fetch_of(prefix, lease.salt)) is None:
+            if (room := self._room_for(want, prefix, homes, matches)) is None:
+                return True
+            fetch = exchange.fetch(errand, room[0], lease.salt, *room[1:])
+        lease.trip, lease.errand = fetch, None
+        fetch.awaited_by += 1
+        return True
+
+    def _room_for(
+        self, want: Want, prefix: Ints, homes: list[Home], matches: list[Match]
+    ) -> tuple[Tier, Ints, Ids] | None:
+        """For a prefix from elsewhere: its domain, the pages that are there already, and slots."""
+        assert want.lease.visit
+        for home in homes:
+            shared = self._whole_pages(home, matches[home.domain], len(prefix))
+            if want.alone or self._fits_with_prefix(want, home, shared):
+                self._pages.lease(shared)
+                num_pages = self._spec.pages_for(len(prefix)) * bool(self._pages.slot_bytes)
+                new = self._device.allocate(home, num_pages - len(shared), self._states_each)
+                self._demand.mark_end(want.lease.visit, prefix, Role.INNER)
+                self.placement.choose(home.domain, [0] * len(homes))
+                return self._device.tiers[home.domain], shared, new
+        return None

@@ -1,11 +1,13 @@
 """The three tiers together: their budgets, their use, and the disk's life across runs."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
 
 from plait.cache.device import Device
+from plait.cache.exchange import Exchange
 from plait.cache.memory import Memory
 from plait.cache.ops import Op, Record, Resize, TierName
 from plait.cache.policy.demand import Demand, Policy
@@ -50,7 +52,9 @@ class Tiers:
         if budgets[1] is not None:
             self.lower["disk"] = LowerTier("disk", spec, ranks, budgets[1], ranking(), ops)
         self.all = [*self.device.tiers, *self.lower.values()]
-        self.traffic = Traffic(spec, self.device, list(self.lower.values()), demand, ops)
+        ids = itertools.count()
+        self.traffic = Traffic(spec, self.device, list(self.lower.values()), demand, ops, ids)
+        self.exchange = Exchange(memory.pools, demand, ops, ids)
         self.ops += [Resize(t.name, t.budget_bytes) for t in self.lower.values() if t.budget_bytes]
         self._fit_history()
 
@@ -138,7 +142,7 @@ class Tiers:
                     on_device[kind].extend(own)
                     leased[kind].extend(moving)
         for kind, pool in enumerate(self.memory.pools):
-            pool.check(on_device[kind], leased[kind])
+            pool.check(on_device[kind], leased[kind] + [ids[kind] for ids in self.exchange.held])
         self.memory.check()
 
     def _fit_history(self) -> None:

@@ -1,7 +1,6 @@
 """Snapshots on their way between tiers, each with the KV that it needs."""
 
-import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,11 +46,17 @@ class Traffic:
     """
 
     def __init__(
-        self, spec: CacheSpec, device: Device, lower: list[LowerTier], demand: Demand, ops: list[Op]
+        self,
+        spec: CacheSpec,
+        device: Device,
+        lower: list[LowerTier],
+        demand: Demand,
+        ops: list[Op],
+        ids: Iterator[int],
     ) -> None:
         self._spec, self._memory, self._devices = spec, device.memory, device.tiers
         self._lower = lower
-        self._demand, self._ops, self._ids = demand, ops, itertools.count()
+        self._demand, self._ops, self._ids = demand, ops, ids
         self.trips: dict[int, Trip] = {}
         self._queues: dict[LowerTier, dict[Point, None]] = {tier: {} for tier in lower}
         self._writing_bytes = dict.fromkeys(lower, 0)

@@ -90,6 +90,12 @@ class Engine:
         self.guides.forget(request_id)
         self.scheduler.abort(request_id)
 
+    def withdraw(self, request_id: int, ticket: int) -> None:
+        """End an export, and free what was on offer for it."""
+        self.scheduler.abort(request_id)
+        self.cache.tiers.exchange.withdraw(ticket)
+        self._apply_ops()
+
     def cut_short(self, request_id: int, length: int) -> None:
         self.guides.forget(request_id)
         self.scheduler.cut_short(request_id, length)
@@ -142,6 +148,7 @@ class Engine:
             "running_requests": scheduler.num_running,
             "waiting_requests": scheduler.num_waiting,
             "transfers": self.cache.transfers_in_flight,
+            "peers": dict(self.cache.tiers.exchange.totals),
             "max_request_tokens": scheduler.capacity.max_cached_len,
         } | (copied if len(domains) > 1 else {})
 
@@ -238,7 +245,7 @@ class Engine:
             self._apply_ops()
 
     def finish_transfers(self) -> None:
-        while self.cache.transfers_in_flight:
+        while self.cache.tier_transfers:
             self._collect_transfers(1.0)
         self._apply_ops()
         self.executor.settle()

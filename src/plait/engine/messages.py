@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -13,6 +13,18 @@ from plait.scheduler.capacity import Capacity
 from plait.scheduler.plan import Progress
 from plait.scheduler.request import Request
 
+Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
+
+
+@dataclass(frozen=True)
+class Card:
+    """Where a prefill worker listens for decode workers."""
+
+    version: int
+    port: Port
+    ranks: list[tuple[str, Port]]
+    """An empty host is the worker's own."""
+
 
 @dataclass(frozen=True)
 class EngineInfo:
@@ -21,6 +33,9 @@ class EngineInfo:
     capacity: Capacity
     summary: list[str]
     """Each resolved choice with its reason."""
+    identity: dict[str, str]
+    """What a peer must have in common with it."""
+    card: Card | None = None
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):

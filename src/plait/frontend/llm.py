@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from plait.config.checkpoint import Checkpoint
 from plait.config.options import read_options
-from plait.errors import EngineDeadError, RequestError
+from plait.errors import ConfigError, EngineDeadError, RequestError
 from plait.frontend.chat.template import Chat
 from plait.frontend.chat.tools import ToolChoice
 from plait.frontend.generation import Generation, OpenReplies
@@ -40,10 +40,13 @@ class LLM:
         **options: Any,
     ) -> None:
         self.options = read_options(options, config, set)
+        if self.options.role != "both":
+            raise ConfigError(f"--role {self.options.role} is for `plait serve`.")
         follow_if_launched(model, self.options)
         checkpoint = Checkpoint.open(model)
         tokenizer = Tokenizer(checkpoint.folder)
-        self._engine, info = start_engine(checkpoint, self.options)
+        started = start_engine(checkpoint, self.options)
+        self._engine, info = started.engine, started.info
         self._close = weakref.finalize(self, self._engine.close)
         self._close.atexit = bool(self.options.disk_cache)
         self._maker = RequestMaker(checkpoint, tokenizer, info)

@@ -55,7 +55,7 @@ class Attention(Layer):
         parts = spread(heads, size * (1 + self.gated)), *[spread(kv_heads, size)] * 2
         self.qkv.keep_outputs(in_sections(list(self.qkv.out_sizes.values()), parts))
         self.out.keep_inputs(spread(heads, size), shards.tensor)
-        self._arrays = [sharded_array(array, 0, [kv_heads]) for array in self._arrays]
+        self._arrays = [sharded_array(array, [kv_heads]) for array in self._arrays]
 
     def weights(self) -> dict[str, Weight]:
         weights = self.qkv.weights() | self.out.weights()

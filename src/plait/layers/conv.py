@@ -19,14 +19,16 @@ class CausalConv(nn.Module):
         self.taps = placeholder(size, channels)
         self.bias = placeholder(channels) if bias else None
         self.silu = silu
-        self.cache_array = CacheArray("conv", Kind.STATE, (size - 1, channels), dtype_name(dtype))
+        self.cache_array = CacheArray(
+            "conv", Kind.STATE, (size - 1, channels), dtype_name(dtype), shard_axis=1
+        )
         self._kept: dict[int, Tensor] = {}
 
     def keep(self, channels: Segments) -> None:
         self._kept, count = {0: indices(channels)}, sum(map(len, channels))
         self.taps = placeholder(len(self.taps), count)
         self.bias = None if self.bias is None else placeholder(count)
-        self.cache_array = sharded_array(self.cache_array, 1, channels)
+        self.cache_array = sharded_array(self.cache_array, channels)
 
     def weights(self) -> dict[str, Weight]:
         weights = {"weight": Weight(self.taps.T[:, None], dummy_mean=0.25, kept=self._kept)}

@@ -87,7 +87,7 @@ class GatedDeltaNet(Layer):
         self.shape = replace(whole, key_heads=len(key_heads), value_heads=len(heads))
         self.sizes = [sum(self.shape.sections), len(values), len(heads), len(heads)]
         self.rate, self.rate_bias = placeholder(len(heads)), placeholder(len(heads))
-        self._array, self._kept = sharded_array(self._array, 0, [heads]), {0: indices([heads])}
+        self._array, self._kept = sharded_array(self._array, [heads]), {0: indices([heads])}
 
     def weights(self) -> dict[str, Weight]:
         return {

@@ -41,7 +41,7 @@ class Linear(nn.Module):
 
     @property
     def input_unit(self) -> int:
-        """Inputs that share a scale, and so cannot go to different ranks."""
+        """Inputs that share a scale. A rank has whole runs of them, or part of just one."""
         return FP8_BLOCK if self.quantization == "block-scaled FP8" else 1
 
     def quantize(self, kind: Quantization, chosen: dict[str, bool]) -> None:
@@ -67,7 +67,8 @@ class Linear(nn.Module):
 
     def keep_inputs(self, columns: range, shard: Shard) -> None:
         """The result is then one term of a sum over ranks."""
-        if columns.start % self.input_unit:
+        unit = self.input_unit
+        if columns.start % unit and columns.start // unit != columns[-1] // unit:
             raise ConfigError(
                 f"--tp {shard.count} would cut the {FP8_BLOCK}-wide 8-bit blocks of "
                 f"{', '.join(self.out_sizes)}, which has {self.shape[1]} inputs."

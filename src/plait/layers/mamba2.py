@@ -82,7 +82,7 @@ class Mamba2(Layer):
         self.shape = replace(whole, groups=len(groups), heads=len(heads))
         self.sizes = [len(values), sum(self.shape.sections), len(heads)]
         self.rate, self.time_bias, self.skip = (placeholder(len(heads)) for _ in range(3))
-        self._array, self._kept = sharded_array(self._array, 0, [heads]), {0: indices([heads])}
+        self._array, self._kept = sharded_array(self._array, [heads]), {0: indices([heads])}
         self._ranks_in_group = max(1, shards.tensor.count // whole.groups)
 
     def weights(self) -> dict[str, Weight]:

@@ -26,7 +26,9 @@ class Mlp(Layer):
     def shard(self, shards: Shards) -> None:
         sizes = list(self.up.out_sizes.values())
         # Matrix units want rows that begin on a 16-byte edge.
-        unit = max(self.down.input_unit, 8 if sizes[0] >= 8 * shards.tensor.count else 1)
+        unit = max(self.down.input_unit, 8)
+        while unit > 1 and sizes[0] <= unit * (shards.tensor.count - 1):
+            unit //= 2
         own = shards.tensor.span(sizes[0], "channels of an MLP", unit)
         self.up.keep_outputs(in_sections(sizes, [own] * len(sizes)))
         self.down.keep_inputs(own, shards.tensor)

@@ -57,10 +57,11 @@ def indices(segments: Segments) -> Tensor:
     return torch.cat([torch.arange(own.start, own.stop) for own in segments])
 
 
-def sharded_array(whole: CacheArray, axis: int, segments: Segments) -> CacheArray:
+def sharded_array(whole: CacheArray, segments: Segments) -> CacheArray:
+    axis = whole.shard_axis
     shape = *whole.shape[:axis], sum(map(len, segments)), *whole.shape[axis + 1 :]
     runs = tuple((own.start, len(own)) for own in segments)
-    return replace(whole, shape=shape, shard_axis=axis, segments=runs)
+    return replace(whole, shape=shape, segments=runs)
 
 
 class Team(Protocol):

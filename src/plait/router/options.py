@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
-from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Meta
@@ -14,6 +13,7 @@ from msgspec import Meta
 from plait.config.options import read_file
 from plait.config.origins import log_notes
 from plait.config.trtllm import is_disaggregated, route_settings
+from plait.config.urls import base_url
 from plait.errors import ConfigError
 
 PolicyName = Literal["round-robin", "least-loaded", "conversation", "cache-aware"]
@@ -134,20 +134,4 @@ def _converted(name: str, value: Any) -> Any:
     ):
         raise ValueError("a key is sent in a header, so it must be printable ASCII, and not empty")
     value = msgspec.convert(value, FIELDS[name].type, strict=name in _KEYS)
-    return tuple(map(_base_url, value)) if name in POOLS else value
-
-
-def _base_url(text: str) -> str:
-    parts = urlsplit(text if "://" in text else f"http://{text}")
-    if parts.scheme not in ("http", "https"):
-        raise ValueError("a worker's URL begins with http:// or https://")
-    if "@" in parts.netloc:
-        raise ValueError("a worker's URL cannot hold credentials; use --api-key")
-    if not re.fullmatch(r"[\w:-]{1,63}(\.[\w-]{1,63})*\.?", parts.hostname or "", re.ASCII):
-        raise ValueError("a worker's URL needs a host, as in localhost:8001")
-    path = parts.path.rstrip("/")
-    if parts.port == 0 or parts.query or parts.fragment or not re.fullmatch(r"[!-~]*", path):
-        raise ValueError("a worker's URL is a host, a port above 0, and perhaps a path")
-    if path.endswith("/v1"):
-        raise ValueError("give the worker's address without /v1")
-    return f"{parts.scheme}://{parts.netloc}{path}"
+    return tuple(map(base_url, value)) if name in POOLS else value

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from plait.cache.domains import Domains
@@ -24,6 +24,8 @@ from plait.frontend.vocabulary import load_vocabulary
 from plait.runtime.design import Design, design_engine
 from plait.runtime.executor import LocalExecutor
 from plait.runtime.loading import Site, start_executor
+from plait.runtime.peers.protocol import terms_of
+from plait.runtime.peers.setup import attach, identity_of
 from plait.runtime.ranks import messages
 from plait.runtime.ranks.crew import Crew
 from plait.runtime.ranks.executor import Groups
@@ -37,13 +39,21 @@ class Built:
     info: EngineInfo
 
 
+@dataclass(frozen=True)
+class Started:
+    engine: Engine | Replicas
+    info: EngineInfo
+    design: Design
+    peer_addresses: list[tuple[str, int]]
+    """Of each rank of a prefill worker."""
+
+
 def start_engine(
     checkpoint: Checkpoint, options: Options, on_failure: Callable[[Failure], None] | None = None
-) -> tuple[Engine | Replicas, EngineInfo]:
+) -> Started:
     """With any number of ranks. A thread calls `on_failure` if one dies."""
     if count_ranks(options) == 1:
-        built = build_engine(checkpoint, options)
-        return built.engine, built.info
+        return _start_here(checkpoint, options)
     crew = Crew(checkpoint.name, options)
     try:
         started = _start_ranks(crew, checkpoint, options)
@@ -55,39 +65,46 @@ def start_engine(
 
 
 def build_engine(checkpoint: Checkpoint, options: Options) -> Built:
-    """In this process. What config.json or the options rule out is refused before weights load."""
+    """For a benchmark, which reaches into the executor."""
     if count_ranks(options) > 1:
         raise ConfigError(
             "This measures one device. For several, use `plait bench serve` or `bench layers`."
         )
+    started = _start_here(checkpoint, options)
+    assert isinstance(started.engine, Engine) and isinstance(started.engine.executor, LocalExecutor)
+    return Built(started.engine, started.engine.executor, started.info)
+
+
+def _start_here(checkpoint: Checkpoint, options: Options) -> Started:
+    """What config.json or the options rule out is refused before weights load."""
     design = design_engine(checkpoint, options)
-    site = Site.here(design)
+    site, identity = Site.here(design), identity_of(checkpoint, options, design)
     domains = design.domains(site.total_bytes, site.granularity_bytes)
     with ExitStack() as on_failure:
         executor = start_executor(checkpoint, options, design, site, domains)
         on_failure.callback(executor.close)
         records = executor.mover.disk.scan() if executor.mover.disk else []
+        port = attach(executor.mover, options, terms_of(options, identity), 1, options.host)
         common = checkpoint, options, design, domains, site.granularity_bytes
         (engine,), info = _start_caches([executor], [[records]], *common)
         on_failure.pop_all()
-    return Built(engine, executor, info)
+    return Started(engine, replace(info, identity=identity), design, [("", port)])
 
 
-def _start_ranks(
-    crew: Crew, checkpoint: Checkpoint, options: Options
-) -> tuple[Replicas, EngineInfo]:
+def _start_ranks(crew: Crew, checkpoint: Checkpoint, options: Options) -> Started:
     design = design_engine(checkpoint, options)
     groups = Groups(crew, design.settings.parallel, design.pools_experts)
     # While the ranks are still importing.
-    _ = design.ranks
+    identity, _ = identity_of(checkpoint, options, design), design.ranks
     found = [future.result() for future in crew.found]
     unit = max(one.granularity_bytes for one in found)
     domains = design.domains(max(one.total_bytes for one in found), unit)
-    loaded = crew.ask(list(range(crew.size)), messages.Begin(domains), messages.Loaded)
+    loaded = crew.ask(list(range(crew.size)), messages.Begin(domains, identity), messages.Loaded)
     records = [[loaded[rank].records for rank in one.ranks] for one in groups.executors]
     common = checkpoint, options, design, domains, unit
     engines, info = _start_caches(groups.executors, records, *common)
-    return Replicas(engines, groups), info
+    addresses = [one.peer_address for one in loaded]
+    return Started(Replicas(engines, groups), replace(info, identity=identity), design, addresses)
 
 
 def _start_caches(
@@ -124,7 +141,7 @@ def _start_caches(
         engines.append(Engine(scheduler, executor, settings.depth, Guides(vocabulary)))
     summary = sizing_lines(sizing(engines[0].cache, limits, design.sizes, reasons))
     rows = limits.num_rows * len(engines)
-    return engines, EngineInfo(vocab_size, rows, engines[0].capacity(), summary)
+    return engines, EngineInfo(vocab_size, rows, engines[0].capacity(), summary, {})
 
 
 def _on_every_rank(found: list[list[Record]], executor: Executor) -> list[Record]:

@@ -10,6 +10,8 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
+from dataclasses import replace
 
 from plait.config.checkpoint import Checkpoint
 from plait.engine import messages
@@ -19,8 +21,10 @@ from plait.engine.messages import Channel, Failure, ToEngine, failure_of
 from plait.engine.replicas import Replicas
 from plait.errors import ConfigError, EngineDeadError, PlaitError, RequestError
 
+Inbox = queue.SimpleQueue[ToEngine | Failure | Callable[[], None]]
 
-def _read(channel: Channel, inbox: "queue.SimpleQueue[ToEngine | Failure]") -> None:
+
+def _read(channel: Channel, inbox: Inbox) -> None:
     try:
         while message := channel.receive():
             inbox.put(message)
@@ -50,17 +54,21 @@ def _handle(engine: Engine | Replicas, channel: Channel, message: ToEngine) -> N
             channel.send(messages.Returned(message.call_id, None, failure_of(error)))
 
 
-def _serve(channel: Channel, inbox: "queue.SimpleQueue[ToEngine | Failure]") -> None:
+def _serve(channel: Channel, inbox: Inbox) -> None:
     # Collecting while everything is imported finds nothing, and takes half a second.
     gc.disable()
     # Imported only now, so that the reader is already watching the front during this slow import.
     from plait.runtime.build import start_engine
+    from plait.runtime.peers.desk import open_desk
 
     gc.freeze()
     gc.enable()
     start = inbox.get()
     assert isinstance(start, messages.Start)
-    engine, info = start_engine(Checkpoint.open(start.model), start.options, inbox.put)
+    started = start_engine(Checkpoint.open(start.model), start.options, inbox.put)
+    engine, info = started.engine, started.info
+    if start.options.role == "prefill":
+        info = replace(info, card=open_desk(started, start.options, inbox.put))
     # Loading holds the GIL for about a second, so it must not wait for the first grammar.
     with contextlib.suppress(RequestError):
         _ = engine.guides.vocabulary
@@ -75,9 +83,7 @@ def _serve(channel: Channel, inbox: "queue.SimpleQueue[ToEngine | Failure]") -> 
     engine.close()
 
 
-def _step_until_stopped(
-    engine: Engine | Replicas, channel: Channel, inbox: "queue.SimpleQueue[ToEngine | Failure]"
-) -> None:
+def _step_until_stopped(engine: Engine | Replicas, channel: Channel, inbox: Inbox) -> None:
     deadline = math.inf
     while deadline == math.inf or (engine.busy and time.monotonic() < deadline):
         if not (inbox.empty() and engine.busy):
@@ -86,7 +92,10 @@ def _step_until_stopped(
                 raise error_from(message)
             if isinstance(message, messages.Stop):
                 deadline = min(deadline, time.monotonic() + message.drain_seconds)
-            _handle(engine, channel, message)
+            if callable(message):
+                message()
+            else:
+                _handle(engine, channel, message)
         elif (progress := engine.step()) and (
             len(progress.request_ids) or progress.scores or progress.failed
         ):
@@ -95,7 +104,7 @@ def _step_until_stopped(
 
 def main() -> None:
     channel = Channel(int(sys.argv[1]), ToEngine)
-    inbox: queue.SimpleQueue[ToEngine | Failure] = queue.SimpleQueue()
+    inbox: Inbox = queue.SimpleQueue()
     threading.Thread(target=_read, args=(channel, inbox), daemon=True).start()
     status = 1
     try:

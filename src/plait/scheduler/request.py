@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from plait.cache.ops import Peer
 from plait.cache.spec import Ints
 
 MAX_STOP_IDS = 64
@@ -45,3 +46,7 @@ class Request:
     """The same for all replies to one prompt, which then run where its KV is."""
     conversation: str | None = None
     """The client's name for the conversation, whose turns are best kept together."""
+    peer: Peer | None = None
+    """A prefill worker that should compute its prompt."""
+    export: int = 0
+    """A decode worker's ticket: compute all but the last token for it, and sample nothing."""

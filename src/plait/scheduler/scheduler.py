@@ -11,7 +11,7 @@ from plait.cache.manager import CacheManager
 from plait.cache.pool import NO_IDS
 from plait.cache.spec import Ints
 from plait.cache.tiers import too_small
-from plait.scheduler import forks
+from plait.scheduler import exports, forks
 from plait.scheduler.capacity import Capacity
 from plait.scheduler.limits import Limits
 from plait.scheduler.plan import Admission, FinishReason, Plan, Progress, StepResult
@@ -189,7 +189,7 @@ class Scheduler:
     def _choose_prefills(self, budget: int) -> list[Prefill]:
         prefills = []
         for index, running in enumerate(self._prefilling.values(), 1):
-            start, length = int(self._rows.computed[running.row]), len(running.sequence.tokens)
+            start, length = int(self._rows.computed[running.row]), running.sequence.end
             end = start + budget
             end = length if end >= length else min(end, length - running.lease.fresh_tokens)
             if end > start:
@@ -226,7 +226,7 @@ class Scheduler:
             if self._add_pages(short):
                 return rows
             # That may free memory, and a preempted request must know all its tokens.
-            if self._plans_in_flight or self.cache.transfers_in_flight:
+            if self._plans_in_flight or self.cache.tier_transfers:
                 return None
             growing = [self._running[key].lease for key in table.request_ids[short].tolist()]
             newest_first = reversed(self._running.values())
@@ -246,6 +246,11 @@ class Scheduler:
 
     def _preempt(self, running: Running) -> None:
         sequence, table, row = running.sequence, self._rows, running.row
+        if sequence.request.export:
+            # Its offers hold the memory. The decode worker will compute it instead.
+            self.abort(sequence.request.id)
+            self.cache.tiers.exchange.withdraw(sequence.request.export)
+            return
         sequence.tokens = table.tokens[row, : table.known[row]].copy()
         # Its work stays as a snapshot, to resume from unless the memory is really needed.
         self.cache.pause(running.lease, sequence.tokens[: table.computed[row]])
@@ -271,7 +276,7 @@ class Scheduler:
         if not self._waiting or self._rows.full:
             return []
         for running in self._prefilling.values():
-            budget -= len(running.sequence.tokens) - int(self._rows.computed[running.row])
+            budget -= running.sequence.end - int(self._rows.computed[running.row])
         # Leave a page for each running request, or the newcomer would be preempted at once.
         spare_pages, num_loading = len(self._running), 0
         admissions: list[Admission] = []
@@ -288,9 +293,13 @@ class Scheduler:
             # And a state for each prompt's snapshot: a short wait beats computing it twice.
             num_snapshots = (len(admissions) + 1) * self.cache.reuse
             if self.cache.acquire(lease, tokens, (spare_pages, num_loading + num_snapshots)):
-                row = self._start(sequence, lease)
-                admissions.append(Admission(row, request.sampling, tokens, len(request.prompt)))
-                budget -= len(tokens) - lease.hit_length
+                running = self._start(sequence, lease)
+                if request.export and self._export(running, lease.hit_length):
+                    continue
+                admissions.append(
+                    Admission(running.row, request.sampling, tokens, len(request.prompt))
+                )
+                budget -= sequence.end - lease.hit_length
                 spare_pages += 1
             elif lease.trip and lease.loading:
                 # Others may pass it, but must leave what it will need when its load is in.
@@ -302,15 +311,18 @@ class Scheduler:
 
     def _lease_for(self, sequence: Sequence) -> Lease:
         request, length = sequence.request, len(sequence.tokens)
-        pruning = self.limits.pruning_of(length)
+        pruning = None if request.export else self.limits.pruning_of(length)
         if sequence.lease is None:
             # The same prompt again can resume no later than its window.
             hints = (*request.hints, length - pruning.window) if pruning else request.hints
             reuse = request.prompt_logprobs is None
-            sequence.lease = self.cache.open(sequence.tokens, request.salt, hints, reuse=reuse)
+            if reuse and (errand := exports.errand_for(request, pruning.window if pruning else 1)):
+                sequence.lease = self.cache.open_for(errand, sequence.tokens, hints)
+            else:
+                sequence.lease = self.cache.open(sequence.tokens, request.salt, hints, reuse=reuse)
             sequence.lease.group = request.group
         lease = sequence.lease
-        if self.limits.pruning:
+        if self.limits.pruning and not request.export:
             lease.exact_length = max(length, self.limits.pruning.kept_tokens)
             lease.fresh_tokens = pruning.window if pruning else 1
             lease.extra_tokens = self.limits.extra_tokens(length, self.cache.spec.page_size)
@@ -326,7 +338,7 @@ class Scheduler:
                 )
         return sequence.awaited is not None
 
-    def _start(self, sequence: Sequence, lease: Lease) -> int:
+    def _start(self, sequence: Sequence, lease: Lease) -> Running:
         request_id = sequence.request.id
         running = Running(sequence, lease, self._rows.take(sequence, lease))
         self._waiting.pop(request_id).unclaim()
@@ -336,7 +348,14 @@ class Scheduler:
         self._planner.grown.add(running)
         if self.pacer:
             self.pacer.start(running.row)
-        return running.row
+        return running
+
+    def _export(self, running: Running, computed: int) -> bool:
+        """Returns whether that ended it."""
+        if ended := exports.offer_computed(self.cache, running, computed):
+            self.cache.release(running.lease, running.sequence.tokens[:computed])
+            self._vacate(running)
+        return ended
 
     def _expect_forks(self, running: Running, others: list[Sequence]) -> None:
         hit_length, computed = running.lease.hit_length, self._rows.computed[running.row]
@@ -355,7 +374,9 @@ class Scheduler:
                 continue
             sequence, end = running.sequence, int(plan.starts[index] + plan.counts[index])
             self.cache.commit(running.lease, sequence.tokens[:end])
-            if end == len(sequence.tokens):
+            if sequence.request.export:
+                self._export(running, end)
+            elif end == len(sequence.tokens):
                 del self._prefilling[request_id]
                 if end == len(sequence.request.prompt) and running.lease.reuse:
                     reuse[request_id] = running.lease.reuse

@@ -22,6 +22,11 @@ class Sequence:
     awaited: tuple[Lease, int] | None = None
     """Another sequence's snapshot that is worth waiting for."""
 
+    @property
+    def end(self) -> int:
+        """Of its prefill."""
+        return len(self.tokens) - bool(self.request.export)
+
 
 @dataclass(eq=False, slots=True)
 class Running:
@@ -30,6 +35,8 @@ class Running:
     row: int
     pages_sent: int = 0
     """How much of the lease the executor's page table has."""
+    offered: int = 0
+    """Tokens of an export whose pages are on offer."""
 
 
 class Rows:

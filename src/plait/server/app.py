@@ -1,6 +1,7 @@
 """The routes."""
 
 import time
+from dataclasses import asdict
 
 from fastapi import FastAPI, HTTPException, Request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -13,14 +14,17 @@ from plait.server.auth import RequireKey
 from plait.server.bodies import LimitedRoute
 from plait.server.delivery import Delivery, Service
 from plait.server.errors import install_error_handlers
+from plait.server.headers import PEER_KEY
 from plait.server.intake import Intake, lane_for
 from plait.server.match import match_response
 from plait.server.metrics import Metrics
+from plait.server.peers import CARD_PATH, PeerList
 from plait.server.protocol import (
     ChatBody,
     CompletionBody,
     DetokenizeBody,
     MatchBody,
+    PeersBody,
     ResizeBody,
     TokenizeBody,
 )
@@ -34,7 +38,7 @@ def make_app(llm: AsyncLLM, model_name: str) -> FastAPI:
     app = FastAPI(title="plait", version=__version__, docs_url=None, redoc_url=None)
     app.router.route_class = LimitedRoute
     install_error_handlers(app)
-    service = Service(llm, Intake(llm), Metrics())
+    service = Service(llm, Intake(llm), Metrics(), PeerList(llm.options, llm.maker.info.identity))
     if llm.options.api_key:
         app.add_middleware(RequireKey, key=llm.options.api_key, page_paths=PAGE_PATHS)
     app.add_middleware(RequestLog, requests=service.metrics.requests)
@@ -92,7 +96,22 @@ def make_app(llm: AsyncLLM, model_name: str) -> FastAPI:
     @app.get("/health")
     async def health() -> Json:
         llm.check_health()
-        return {"status": "ok"}
+        role = llm.options.role
+        return {"status": "ok"} | (
+            {} if role == "both" else {"role": role, "peers": service.peers.usable}
+        )
+
+    @app.put("/v1/peers")
+    async def register_peers(body: PeersBody, request: Request) -> Json:
+        key, client = request.headers.get(PEER_KEY), request.client and request.client.host
+        return {"peers": await service.peers.register(body.prefill, key, client)}
+
+    @app.get(CARD_PATH)
+    async def peer_card() -> Json:
+        if maker.info.card is None:
+            raise HTTPException(404, "Only a worker with --role prefill has a card.")
+        llm.check_health()
+        return asdict(maker.info.card)
 
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:

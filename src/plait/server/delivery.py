@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 from fastapi import HTTPException
@@ -21,6 +21,7 @@ from plait.server.events import DONE, STREAM_HEADERS, event
 from plait.server.headers import SESSION
 from plait.server.intake import Intake, lane_for
 from plait.server.metrics import Metrics
+from plait.server.peers import PeerList
 from plait.server.protocol import GenerationBody
 from plait.server.request_log import Record
 from plait.server.responses import Responder
@@ -33,6 +34,7 @@ class Service:
     llm: AsyncLLM
     intake: Intake
     metrics: Metrics
+    peers: PeerList
 
 
 class Delivery(Response):
@@ -70,6 +72,9 @@ class Delivery(Response):
         self._generations = await self._service.intake.prepare(
             lambda: body.generations(llm.maker, conversation), body.num_replies, self._lane
         )
+        if peer := await self._service.peers.choose(Headers(scope=scope), conversation):
+            for generation in self._generations:
+                generation.requests = [replace(one, peer=peer) for one in generation.requests]
         # Only the first reply scores the prompt, and another's first token could overtake that.
         streamed = bool(body.stream) and not self._scores
         outputs = llm.run(self._generations, streamed=streamed, on_token=self._time_token)

@@ -330,3 +330,7 @@ class DetokenizeBody(BaseModel):
 class ResizeBody(BaseModel):
     tier: Literal["device", "host", "disk"]
     bytes: StrictInt | StrictStr
+
+
+class PeersBody(BaseModel):
+    prefill: Annotated[Items[StrictStr], Field(max_length=1024)]

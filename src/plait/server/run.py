@@ -9,12 +9,14 @@ from plait.frontend.async_llm import AsyncLLM
 from plait.runtime.ranks.torchrun import follow_if_launched
 from plait.server.app import make_app
 from plait.server.listening import DrainingServer, bind
+from plait.server.peers import configured_peers
 
 logger = logging.getLogger("plait")
 
 
 def serve(model: str, options: Options) -> None:
     follow_if_launched(model, options)
+    configured_peers(options)
     # Bound first, so that a port in use is reported before minutes of loading.
     with (
         bind(options.host, options.port) as listener,

@@ -47,6 +47,7 @@ class Start(_Message):
 
 class Begin(_Message):
     domains: Domains
+    identity: dict[str, str]
 
 
 class Apply(_Message):
@@ -99,7 +100,7 @@ class Loaded(_Message):
     """The answer to `Begin`."""
 
     records: list[Record]
-    peer_address: tuple[str, int] | None
+    peer_address: tuple[str, int]
 
 
 class Answer(_Message):

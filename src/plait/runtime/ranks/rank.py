@@ -23,6 +23,8 @@ from plait.errors import ConfigError, PlaitError
 from plait.runtime.design import Design, design_engine
 from plait.runtime.executor import LocalExecutor
 from plait.runtime.loading import Site, start_executor
+from plait.runtime.peers.protocol import terms_of
+from plait.runtime.peers.setup import attach
 from plait.runtime.ranks import messages
 from plait.runtime.ranks.links import Links, make_teams
 from plait.runtime.ranks.torchrun import Launch
@@ -92,16 +94,21 @@ class _Rank:
         on_device = _count_sharers(design, local_rank, on_machine)
         site = Site.here(design, on_machine)
         self._send(messages.Found(site.total_bytes, site.granularity_bytes))
-        domains, parallel = self._inbox.get().domains, design.settings.parallel
+        begin, parallel = self._inbox.get(), design.settings.parallel
         place, address = parallel.places[start.rank], launch.address if launch else "127.0.0.1"
         store = launch.store() if launch else dist.FileStore(start.store, count)
         backend = design.settings.collectives
         teams = make_teams(store, parallel, place, backend, address, design.pools_experts)
         links = Links(*teams, on_machine, on_device)
-        executor = start_executor(checkpoint, options, design, site, domains, start.rank, links)
+        executor = start_executor(
+            checkpoint, options, design, site, begin.domains, start.rank, links
+        )
         self._reports = (place.stage, place.part) == (parallel.pp - 1, 0)
         records = executor.mover.disk.scan() if executor.mover.disk else []
-        self._send(messages.Loaded(records, None))
+        host = address if start.rank >= on_machine else ""
+        terms, ranks = terms_of(options, begin.identity), parallel.tp * parallel.pp
+        port = attach(executor.mover, options, terms, ranks, host or options.host)
+        self._send(messages.Loaded(records, (host, port)))
         return executor
 
     def _handle(self, executor: LocalExecutor, message: messages.ToRank) -> None:

@@ -10,7 +10,7 @@ from plait.cache.spec import CacheSpec
 from plait.config.checkpoint import Checkpoint
 from plait.config.features import skip_factors
 from plait.config.options import Options
-from plait.config.parallel import Parallel
+from plait.config.parallel import Parallel, count_ranks
 from plait.config.settings import Precision
 
 _READ_BYTES = 16 << 20
@@ -23,12 +23,7 @@ def fingerprint(
     options: Options,
     parallel: Parallel,
 ) -> str:
-    """Reads every byte of the weights: a fine-tune may change only a few."""
-    if options.load_format == "dummy":
-        weights = ["random", precision.device]
-    else:
-        with ThreadPoolExecutor(8) as pool:
-            weights = list(pool.map(_hash_file, checkpoint.weight_files()))
+    weights = _weights(checkpoint, precision, options)
     layout = [(array.name, int(array.kind), array.shape, array.dtype) for array in spec.arrays]
     facts = [weights, checkpoint.config, precision.dtype, layout, spec.page_size]
     if options.sparse_attention == "skip_softmax":
@@ -37,6 +32,22 @@ def fingerprint(
     if len(parallel.places) > 1:
         facts.append([parallel.partition, parallel.tp])
     return xxh3_128(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def fingerprint_of_model(checkpoint: Checkpoint, precision: Precision, options: Options) -> str:
+    facts = [_weights(checkpoint, precision, options), checkpoint.config]
+    if options.load_format == "dummy" and count_ranks(options) > 1:
+        # Each rank draws its own.
+        facts.append([str(options.tp), str(options.pp), str(options.pp_partition), str(options.dp)])
+    return xxh3_128(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _weights(checkpoint: Checkpoint, precision: Precision, options: Options) -> list[str]:
+    """Reads every byte of them: a fine-tune may change only a few."""
+    if options.load_format == "dummy":
+        return ["random", precision.device]
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(_hash_file, checkpoint.weight_files()))
 
 
 def _hash_file(path: Path) -> str:

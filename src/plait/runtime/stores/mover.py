@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Protocol
 
 import psutil
 import torch
@@ -19,6 +20,20 @@ from plait.runtime.stores.host import HostStore, Slab
 
 # Slots cannot move while a batch of them is copied, so this bounds how long a step can wait.
 _BATCH_BYTES = 256 << 20
+
+
+Wait = Callable[[], object]
+"""Returns once a transfer may touch its slots."""
+
+
+class Peers(Protocol):
+    def start(self, transfer: Transfer, wait: Wait) -> None:
+        """Never blocks. It calls `Mover.report` at the end."""
+
+    def withdraw(self, ticket: int) -> None: ...
+
+    def close(self) -> None:
+        """No slot is touched after this."""
 
 
 class _Lane:
@@ -58,9 +73,10 @@ class _Lane:
 
 class Mover:
     def __init__(self, arena: Arena, device: torch.device) -> None:
-        self._arena, self._device = arena, device
+        self.arena, self._device = arena, device
         self.host = HostStore(arena.spec, pinned=device.type == "cuda")
         self.disk: DiskStore | None = None
+        self.peers: Peers | None = None
         self._reports: queue.SimpleQueue[Transferred | Exception] = queue.SimpleQueue()
         self._lanes: dict[str, _Lane] = {}
         self._staging: Slab | None = None
@@ -74,6 +90,10 @@ class Mover:
     def apply(self, op: Op) -> None:
         if isinstance(op, Copy | Partition):
             self._rearrange(op)
+        elif isinstance(op, Discard) and op.tier == "peer":
+            assert self.peers
+            for ticket in op.keys:
+                self.peers.withdraw(ticket)
         elif isinstance(op, Resize | Discard):
             store = self.disk if self.disk and op.tier == "disk" else self.host
             if isinstance(op, Resize):
@@ -83,14 +103,18 @@ class Mover:
         else:
             op = replace(op, pages=op.pages.copy(), states=op.states.copy())
             self.unreported += 1
-            wait: Callable[[], object] | None
+            wait: Wait
             if "device" in (op.source, op.target):
                 self._open[op.id] = op
                 # Earlier steps may still be writing these slots, or reading their last contents.
                 fence = self._new_fence()
-                wait = fence.synchronize if fence else None
+                wait = fence.synchronize if fence else lambda: None
             else:
                 wait = self._lane("host").marker().wait
+            if "peer" in (op.source, op.target):
+                assert self.peers
+                self.peers.start(op, wait)
+                return
             lane = self._lane("disk" if "disk" in (op.source, op.target) else "host")
             lane.put(partial(self._transfer, op, lane, wait))
 
@@ -107,10 +131,18 @@ class Mover:
         return reports
 
     def settle(self) -> None:
-        """Call with no transfer open. Raises what a resize or a discard may have raised."""
+        """Call with no transfer between tiers open. Raises what a resize or discard has raised."""
         for lane in self._lanes.values():
             lane.marker().wait()
-        assert not self.poll(0)
+        for report in self.poll(0):
+            self.unreported += 1
+            self.report(report)
+
+    def report(self, report: Transferred | Exception) -> None:
+        self._reports.put(report)
+
+    def new_stream(self) -> "torch.cuda.Stream | None":
+        return torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
 
     def max_budget_bytes(self, tier: str, ranks: int) -> int:
         """`ranks` share this machine."""
@@ -119,6 +151,8 @@ class Mover:
         return self.host.num_bytes + int(psutil.virtual_memory().available * 0.9) // ranks
 
     def close(self) -> None:
+        if self.peers:
+            self.peers.close()
         while self._lanes:
             self._lanes.popitem()[1].close()
         self.host.close()
@@ -142,14 +176,14 @@ class Mover:
     def _rearrange(self, op: Copy | Partition) -> None:
         if isinstance(op, Partition):
             # A new budget maps everything afresh, which no copy may be in the middle of.
-            with self._slots_lock if self._arena.remaps(op) else contextlib.nullcontext():
-                self._arena.apply(op)
+            with self._slots_lock if self.arena.remaps(op) else contextlib.nullcontext():
+                self.arena.apply(op)
             return
         if not (op.is_move and self._open):
-            self._arena.apply(op)
+            self.arena.apply(op)
             return
         with self._slots_lock:
-            self._arena.apply(op)
+            self.arena.apply(op)
             self._fence = self._new_fence()
             moved = dict(zip(op.sources.tolist(), op.targets.tolist(), strict=True))
             for transfer in self._open.values():
@@ -157,21 +191,20 @@ class Mover:
                 slots[:] = [moved.get(slot, slot) for slot in slots.tolist()]
 
     @contextlib.contextmanager
-    def _slots_held(self, lane: _Lane) -> Iterator[None]:
-        """Slots stay put until the copies that are queued within this have ended."""
+    def slots_held(self, stream: "torch.cuda.Stream | None") -> Iterator[None]:
+        """Slots stay put until the copies that are queued on `stream` within this have ended."""
         # Mostly waits here, outside the lock, where it holds up no step.
         if fence := self._fence:
             fence.synchronize()
-        with self._slots_lock:
-            if lane.stream and self._fence:
-                lane.stream.wait_event(self._fence)
+        with self._slots_lock, torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+            if stream and self._fence:
+                stream.wait_event(self._fence)
             yield
-            if lane.stream:
-                lane.stream.synchronize()
+            if stream:
+                stream.synchronize()
 
-    def _transfer(self, op: Transfer, lane: _Lane, wait: Callable[[], object] | None) -> None:
-        if wait:
-            wait()
+    def _transfer(self, op: Transfer, lane: _Lane, wait: Wait) -> None:
+        wait()
         failed: frozenset[int] = frozenset()
         if op.target == "disk":
             failed = self._write_disk(op, lane)
@@ -183,14 +216,14 @@ class Mover:
 
     def _copy_host(self, op: Transfer, lane: _Lane) -> None:
         loading = op.target == "device"
-        for kind, pool in self._arena.slots.items():
+        for kind, pool in self.arena.slots.items():
             keys, slots = _places(op, kind)[:: 1 if loading else -1]
             if not loading:
                 self.host.allocate(kind, keys)
             flat, step = pool.view(-1), max(1, _BATCH_BYTES // pool.shape[1])
             for first in range(0, len(keys), step):
                 batch = slice(first, first + step)
-                with self._slots_held(lane):
+                with self.slots_held(lane.stream):
                     for offset, own in self.host.runs(kind, keys[batch], slots[batch]):
                         there = flat[offset : offset + len(own)]
                         target, source = (there, own) if loading else (own, there)
@@ -207,25 +240,25 @@ class Mover:
             if len(buffer) and op.source == "host":
                 self.host.read(kind, int(places[at]), buffer)
             elif len(buffer):
-                with self._slots_held(lane):
-                    buffer.copy_(self._arena.slots[kind][int(places[at])], non_blocking=True)
+                with self.slots_held(lane.stream):
+                    buffer.copy_(self.arena.slots[kind][int(places[at])], non_blocking=True)
             if not self.disk.write(kind, key, buffer.numpy(), op.record if kind else None):
                 return frozenset(unwritten[index:])
         return frozenset()
 
     def _read_disk(self, op: Transfer, lane: _Lane) -> frozenset[int]:
         assert self.disk
-        for kind, pool in self._arena.slots.items():
+        for kind, pool in self.arena.slots.items():
             buffer, (keys, slots) = self._buffer(kind), _places(op, kind)
             for index, key in enumerate(keys.tolist()):
                 if not self.disk.read(kind, key, buffer.numpy()):
                     return frozenset([key])
-                with self._slots_held(lane):
+                with self.slots_held(lane.stream):
                     pool[int(slots[index])].copy_(buffer, non_blocking=True)
         return frozenset()
 
     def _buffer(self, kind: Kind) -> Tensor:
-        spec = self._arena.spec
+        spec = self.arena.spec
         if self._staging is None:
             self._staging = Slab(max(1, *map(spec.slot_bytes, Kind)), self._device.type == "cuda")
         return self._staging.bytes[: spec.slot_bytes(kind)]

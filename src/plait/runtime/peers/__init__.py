@@ -1,0 +1,1 @@
+"""Moves KV and state from a prefill worker's ranks to a decode worker's."""

@@ -1,0 +1,88 @@
+"""Copies pieces of the pools to and from a flat buffer. Two sides' page sizes need not agree."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plait.cache.spec import Ints, Kind
+from plait.runtime.arena import Arena
+from plait.runtime.peers.protocol import Batch, PeerError, Piece
+from plait.runtime.transfer import upload
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_ALIGN_BYTES = 16
+
+
+def _aligned(num_bytes: int) -> int:
+    return -(-num_bytes // _ALIGN_BYTES) * _ALIGN_BYTES
+
+
+class Packer:
+    def __init__(self, arena: Arena, pieces: Sequence[Piece]) -> None:
+        self._arena, arrays = arena, {array.name: array for array in arena.spec.arrays}
+        self._pieces: tuple[list[tuple[Tensor, int, list[slice], list[int]]], ...] = [], []
+        """By kind: the pool, the axis to cut, its runs, and the shape of one token or state."""
+        for name, runs in pieces:
+            if (array := arrays.get(name)) is None:
+                raise PeerError(f"this rank has no {name}")
+            shape, pool = list(array.shape), arena.arrays[name]
+            if not runs or any(first + length > shape[array.shard_axis] for first, length in runs):
+                raise PeerError(f"{name} does not have those parts")
+            shape[array.shard_axis] = sum(length for _, length in runs)
+            axis = pool.ndim - len(shape) + array.shard_axis
+            cuts = [slice(first, first + length) for first, length in runs]
+            self._pieces[array.kind].append(
+                (pool.view(_INTEGERS[pool.itemsize]), axis, cuts, shape)
+            )
+
+    def count(self, kind: Kind) -> int:
+        return len(self._pieces[kind])
+
+    def num_bytes(self, batch: Batch) -> int:
+        return sum(_aligned(size) for *_, size in self._parts(batch))
+
+    def batches(self, kind: Kind, start: int, end: int, room_bytes: int) -> Iterator[Batch]:
+        """The fewest that fit."""
+        while start < end and self._pieces[kind]:
+            count = end - start
+            while (size := self.num_bytes(Batch(kind, start, start + count))) > room_bytes:
+                if count == 1:
+                    raise PeerError("one array is larger than the other side's buffer")
+                count = max(1, min(count - 1, count * room_bytes // size))
+            yield Batch(kind, start, start + count)
+            start += count
+
+    def copy(
+        self, batch: Batch, slots: Ints, first_page: int, buffer: Tensor, *, out: bool
+    ) -> None:
+        """`slots` are the state's, or those of the pages from `first_page` on. Does not wait."""
+        device, offset = self._arena.device, 0
+        where: tuple[Tensor, ...] | int = int(slots[0])
+        if batch.kind is Kind.PAGE:
+            pages, places = np.divmod(np.arange(batch.start, batch.end), self._arena.spec.page_size)
+            where = tuple(upload({"a": slots[pages - first_page], "b": places}, device).values())
+        # One large copy over the bus is far quicker than many small ones.
+        flat = buffer[: self.num_bytes(batch)]
+        near = torch.empty_like(flat, device=device) if flat.device != device else flat
+        if near is not flat and not out:
+            near.copy_(flat, non_blocking=True)
+        for pool, axis, cuts, shape, size in self._parts(batch):
+            packed = near[offset : offset + size].view(pool.dtype).view(shape)
+            offset += _aligned(size)
+            parts = packed.split([cut.stop - cut.start for cut in cuts], axis - pool.ndim)
+            for cut, part in zip(cuts, parts, strict=True):
+                own = pool[(slice(None),) * axis + (cut,)]
+                if out:
+                    part.copy_(own[where])
+                else:
+                    own[where] = part
+        if near is not flat and out:
+            flat.copy_(near, non_blocking=True)
+
+    def _parts(self, batch: Batch) -> Iterator[tuple[Tensor, int, list[slice], list[int], int]]:
+        paged, pieces = batch.kind is Kind.PAGE, self._pieces[batch.kind]
+        for pool, axis, cuts, shape in pieces if paged else pieces[batch.start : batch.end]:
+            whole = [batch.end - batch.start, *shape] if paged else shape
+            yield pool, axis, cuts, whole, int(np.prod(whole)) * pool.itemsize
