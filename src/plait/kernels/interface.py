@@ -219,6 +219,14 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Mamba2's recurrence, whose C, B and x are shaped as the delta rule's three inputs."""
 
+    def linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        """Project `x` [tokens, inputs] by `weight` [outputs, inputs]. `out` rules out a bias."""
+
+    def gated_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        """`silu_gate` of `linear`."""
+
     def fp8_linear(self, x: Tensor, matrix: Matrices) -> Tensor:
         """Project `x` [tokens, inputs], which keeps its own precision, by one 8-bit matrix."""
 

@@ -107,11 +107,17 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         if self.values is None:
-            return F.linear(x, self.weight, self.bias)
+            return step.kernels.linear(x, self.weight, self.bias)
         out = step.kernels.fp8_linear(x, Matrices(self.values, self.scales))
         if len(self.weight):
             out = torch.cat([out, F.linear(x, self.weight)], dim=1)
         return out if self.bias is None else out.add_(self.bias)
+
+    def gated(self, x: Tensor, step: Step) -> Tensor:
+        """`silu` of the first projection, times the second."""
+        if self.values is None and self.bias is None:
+            return step.kernels.gated_linear(x, self.weight)
+        return step.kernels.silu_gate(self(x, step))
 
     def parts(self, x: Tensor, step: Step) -> tuple[Tensor, ...]:
         """Each projection of `x`, as a view of the fused result."""

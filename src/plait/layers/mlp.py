@@ -37,5 +37,5 @@ class Mlp(Layer):
         return self.up.weights() | self.down.weights()
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
-        x = self.up(x, step)
-        return self.down(step.kernels.silu_gate(x) if self.gated else x.relu_().square_(), step)
+        x = self.up.gated(x, step) if self.gated else self.up(x, step).relu_().square_()
+        return self.down(x, step)

@@ -125,9 +125,10 @@ class Decoder(nn.Module):
 
     def logits(self, hidden: Tensor, step: Step, out: Tensor | None = None) -> Tensor:
         if step.team.size == 1:
-            return torch.mm(hidden, self.head.T, out=out)
+            return step.kernels.linear(hidden, self.head, out=out)
         missing = -(-self.vocab_size // step.team.size) - len(self.head)
-        whole = step.team.join(F.pad(hidden @ self.head.T, (0, missing)))[:, : self.vocab_size]
+        own = F.pad(step.kernels.linear(hidden, self.head), (0, missing))
+        whole = step.team.join(own)[:, : self.vocab_size]
         return whole.contiguous() if out is None else out.copy_(whole)
 
     def _embedded(self, tokens: Tensor, team: Team) -> Tensor:

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from plait.errors import CheckpointError
 from plait.kernels.interface import FP8_BLOCK, Matrices
-from plait.kernels.reference.linear import dequantized
+from plait.kernels.reference.projection import dequantized
 from plait.layers.base import Weight
 from plait.models.decoder import Decoder
 from plait.models.family import Family

@@ -8,6 +8,7 @@ from plait.kernels.gpu.indexer import choose_tokens
 from plait.kernels.gpu.latent import latent_attention
 from plait.kernels.gpu.mamba import selective_scan
 from plait.kernels.gpu.pointwise import gated_rms_norm, rms_norm, silu_gate
+from plait.kernels.gpu.projection import gated_linear, linear
 from plait.kernels.gpu.rope import rotate_and_store
 from plait.kernels.gpu.routing import route
 from plait.kernels.gpu.sampling import pick_tokens
@@ -18,8 +19,10 @@ __all__ = [
     "expert_mlp",
     "fp8_linear",
     "gated_delta_rule",
+    "gated_linear",
     "gated_rms_norm",
     "latent_attention",
+    "linear",
     "paged_attention",
     "pick_tokens",
     "rms_norm",

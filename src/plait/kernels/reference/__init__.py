@@ -7,8 +7,8 @@ from plait.kernels.reference.attention import (
     rotate_and_store,
 )
 from plait.kernels.reference.experts import expert_mlp, route
-from plait.kernels.reference.linear import fp8_linear
 from plait.kernels.reference.pointwise import gated_rms_norm, rms_norm, silu_gate
+from plait.kernels.reference.projection import fp8_linear, gated_linear, linear
 from plait.kernels.reference.recurrent import causal_conv, gated_delta_rule, selective_scan
 from plait.kernels.reference.sampling import pick_tokens
 
@@ -18,8 +18,10 @@ __all__ = [
     "expert_mlp",
     "fp8_linear",
     "gated_delta_rule",
+    "gated_linear",
     "gated_rms_norm",
     "latent_attention",
+    "linear",
     "paged_attention",
     "pick_tokens",
     "rms_norm",

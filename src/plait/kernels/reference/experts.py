@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from plait.kernels.interface import Choices, Matrices, Routing
-from plait.kernels.reference.linear import dequantized
 from plait.kernels.reference.pointwise import silu_gate
+from plait.kernels.reference.projection import dequantized
 
 
 def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> Choices:

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from plait.kernels.interface import FP8_BLOCK, Matrices
+from plait.kernels.reference.pointwise import silu_gate
 
 
 def dequantized(matrices: Matrices, dtype: torch.dtype) -> Tensor:
@@ -18,3 +19,13 @@ def dequantized(matrices: Matrices, dtype: torch.dtype) -> Tensor:
 
 def fp8_linear(x: Tensor, matrix: Matrices) -> Tensor:
     return F.linear(x, dequantized(matrix, x.dtype))
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
+    return F.linear(x, weight, bias) if out is None else torch.mm(x, weight.T, out=out)
+
+
+def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return silu_gate(linear(x, weight))

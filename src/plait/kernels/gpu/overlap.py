@@ -1,0 +1,51 @@
+"""Lets a kernel start while the one before it ends: Hopper's programmatic dependent launch.
+
+A decode step is hundreds of kernels of a few microseconds, and memory idles between them. A kernel
+that is launched `early()` must call `await_inputs` before it reads or writes anything but weights.
+"""
+
+from functools import cache
+
+import triton
+import triton.language as tl
+from triton.language import target_info
+from triton.language.extra import cuda
+
+
+@cache
+def early() -> dict[str, bool]:
+    if triton.knobs.runtime.interpret:
+        return {}
+    return {"launch_pdl": triton.runtime.driver.active.get_current_target().arch >= 90}
+
+
+_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def let_next_start():
+    if _COMPILED and target_info.cuda_capability_geq(9):
+        cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def await_inputs():
+    if _COMPILED and target_info.cuda_capability_geq(9):
+        cuda.gdc_wait()
+
+
+@triton.jit
+def begin_short():
+    """The first line of a kernel that is too short to keep memory busy by itself."""
+    let_next_start()
+    await_inputs()
+
+
+@triton.jit
+def prefetch(starts, BYTES: tl.constexpr):
+    """Start reading into L2 from each of `starts`, which lie on 16-byte edges."""
+    if _COMPILED and target_info.cuda_capability_geq(9):
+        tl.inline_asm_elementwise(
+            "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
+            "=r,l,r", [starts, tl.full(starts.shape, BYTES, tl.int32)], tl.int32, False, 1,
+        )  # fmt: skip
