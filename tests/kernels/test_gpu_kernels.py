@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,10 @@ pytest.importorskip("triton")
 
 from plait.bench.attention.pools import Heads, Pools
 from plait.kernels import gpu, reference
-from plait.kernels.interface import Routing
+from plait.kernels.interface import Matrices, Routing
+from plait.runtime.buckets import Bucket
+from plait.runtime.passes import Pass
+from plait.runtime.transfer import upload
 from support.engines import assert_matches, greedy, tokens
 from support.kernel_cases import DEVICE, FP8, Case
 from support.kernel_checks import (
@@ -27,6 +31,7 @@ from support.kernel_checks import (
     real_size,
     widened,
 )
+from support.tiny_models import with_mtp
 
 pytestmark = quiet
 
@@ -80,6 +85,30 @@ def test_latent_attention(dtype, shape, page_size):
     for got, want in zip(arguments[5], wide[5], strict=True):
         assert_close(got, want, dtype)
     compare("latent_attention", (query, latent_query, arguments[5], 0.1, case.layout), dtype)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 48, 70),
+        (19, 400, 36),
+        pytest.param((1, 4096, 12352), marks=real_size),
+        pytest.param((16, 12288, 4096), marks=real_size),
+        pytest.param((64, 4096, 24576), marks=real_size),
+        pytest.param((33, 2688, 10304), marks=real_size),
+    ],
+    ids=str,
+)
+def test_projections_of_a_few_tokens(shape):
+    dtype, (count, inputs, outputs) = DTYPES[-1], shape
+    case = Case(dtype, [1], [])
+    x, weight = case.random(count, inputs), case.matrices(outputs, inputs).values
+    compare("linear", (x, weight), dtype)
+    compare("linear", (x, weight, case.random(outputs)), dtype)
+    compare("gated_linear", (x, weight), dtype)
+    out = x.new_full((count + 1, outputs), torch.nan)
+    assert torch.equal(gpu.linear(x, weight, out=out[:-1]), gpu.linear(x, weight))
+    assert out[-1].isnan().all() and not out[:-1].isnan().any()
 
 
 @pytest.mark.parametrize("latent", [False, True])
@@ -210,6 +239,10 @@ def test_experts(dtype, shape):
     _, wide = compare("expert_mlp", arguments, dtype)
     assert torch.equal(arguments[4], wide[4])
     assert arguments[4][1] == 0
+    # As on a rank that lacks the last expert.
+    x, choices, *matrices, hits = arguments
+    fewer = (Matrices(*(None if part is None else part[:-1] for part in one)) for one in matrices)
+    compare("expert_mlp", (x, choices._replace(partial=True), *fewer, hits[:-1]), dtype)
 
 
 @each_dtype
@@ -280,6 +313,26 @@ def test_a_whole_model_runs_on_the_interpreted_kernels(start, tiny, family, smal
     results += llm.generate(tokens(20), greedy(2))
     assert results[2].num_cached_tokens == 19
     assert_matches(model, results)
+
+
+@pytest.mark.skipif(ON_GPU, reason="every engine's graphs do this")
+def test_short_prefills_padded_as_for_a_graph(start, tiny, tmp_path):
+    model = tiny("qwen3_5", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+    llm = start(with_mtp(model, tmp_path), page_size=16, speculate="mtp", max_batch_tokens=12)
+    llm.use_kernels(gpu)
+    executor, bucket, padded = llm.executor, Bucket(3, 16), []
+
+    def load(plan):
+        if not len(plan.tokens):
+            return None
+        arrays = executor._inputs.in_bucket(plan, bucket)
+        padded.append((plan.num_decodes, {name: array.shape for name, array in arrays.items()}))
+        own = Pass(executor._workspace, upload(arrays, DEVICE), 1, 64, None)
+        return dict(forward=own.forward, settle=own.settle)
+
+    executor.graphs = SimpleNamespace(load=load)
+    assert_matches(model, llm.generate([tokens(2), tokens(15)], [greedy(2), greedy(1)]))
+    assert [count for count, _ in padded] == [0, 1] and padded[0][1] == padded[1][1]
 
 
 @pytest.mark.skipif(ON_GPU, reason="the other tests compile and run them")

@@ -72,6 +72,8 @@ def main(dtype):
     x = case.random(2, 4096)
     gpu.rms_norm(x, case.small(4096), 1e-6, x)
     gpu.silu_gate(x)
+    gpu.linear(x, case.random(64, 4096))
+    gpu.gated_linear(case.random(64, 4096), case.random(64, 4096))
     gpu.gated_rms_norm(x.view(2, 32, 128), x.view(2, 32, 128), case.small(128), 1e-6)
     attention(case)
     sparse(case)

@@ -80,7 +80,8 @@ class Layout:
     pieces: Tensor
     """Prefills, cut for recurrent kernels, as (first token, length, prefill, snapshot slot).
 
-    A piece ends wherever a snapshot is wanted, so a snapshot can sit at any token.
+    A piece ends wherever a snapshot is wanted, so a snapshot can sit at any token. In a graph,
+    prefills, pieces and tiles of length 0 fill these arrays up.
     """
     query_tiles: Tensor
     """Prefills, cut for attention, as (first token, length), longest context first."""

@@ -14,11 +14,13 @@ from plait.engine.engine import PendingMasks, PendingResult
 from plait.kernels.interface import Kernels
 from plait.kernels.layout import Splitting
 from plait.layers.attention import Attention
+from plait.layers.indexer import Indexer
 from plait.layers.mla import LatentAttention
 from plait.layers.sparse import Pruned, Rocket, SkipSoftmax
 from plait.models.decoder import Decoder
 from plait.runtime.arena import Arena
-from plait.runtime.graphs import DecodeGraphs, Phases
+from plait.runtime.buckets import buckets_for
+from plait.runtime.graphs import Phases, StepGraphs
 from plait.runtime.inputs import Inputs
 from plait.runtime.lanes import AttentionShape, DomainLanes
 from plait.runtime.passes import Pass, Workspace
@@ -46,7 +48,7 @@ class LocalExecutor:
         self.links = links or Links()
         self.decoder, self.arena, self.sparse = decoder, arena, sparse
         self.device = decoder.embedding.device
-        self.graphs: DecodeGraphs | None = None
+        self.graphs: StepGraphs | None = None
         self.mover = Mover(arena, self.device)
         self.reserve_bytes = 0
         """Free GPU memory that the cache must leave."""
@@ -90,6 +92,11 @@ class LocalExecutor:
         self._inputs = Inputs(
             limits.num_rows, splits, bool(decoder.mtp), bool(limits.pruning), self.lanes
         )
+        # Sparse attention's work follows the longest context, which a graph cannot know. And a
+        # pipeline passes on only real tokens, which padding would move.
+        indexed = any(isinstance(module, Indexer) for module in decoder.modules())
+        unsuited = sparse or indexed or self.links.groups or self.links.stages
+        self._buckets = [] if unsuited else buckets_for(limits)
         decoder.bind_cache(arena.arrays)
 
     def submit(self, plan: Plan, masks: PendingMasks | None = None) -> PendingResult:
@@ -124,7 +131,7 @@ class LocalExecutor:
         def start(sent: dict[str, Tensor], width: int) -> Pass:
             return Pass(self._workspace, sent, width, self._max_seq_len, self.sparse)
 
-        self.graphs = DecodeGraphs(self.max_rows, self._inputs, self._workspace, start)
+        self.graphs = StepGraphs(self.max_rows, self._buckets, self._inputs, self._workspace, start)
 
     def close(self) -> None:
         self.mover.close()
@@ -196,9 +203,8 @@ class LocalExecutor:
             self.links.send(self._workspace.passed_on[:num_tokens])
 
     def _start(self, plan: Plan) -> tuple[Pass | None, Phases]:
-        alike = plan.lockstep.alike if plan.lockstep else plan.num_decodes == len(plan.rows)
-        if self.graphs and alike:
-            return None, self.graphs.load(plan)
+        if self.graphs and (phases := self.graphs.load(plan)):
+            return None, phases
         arrays = self._inputs.of(plan, fork=self._inputs.forks(plan))
         sent, sparse = upload(arrays, self.device), self.sparse
         lengths, ends = plan.starts + plan.counts, np.cumsum(plan.counts)

@@ -1,4 +1,4 @@
-"""CUDA graphs of the decode step, for each padded batch size and width, forked and not."""
+"""CUDA graphs of decode steps, by padded batch size and width, and of steps with short prefills."""
 
 import bisect
 import gc
@@ -8,12 +8,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from plait.runtime.inputs import Inputs
+from plait.runtime.buckets import Bucket
+from plait.runtime.inputs import Arrays, Inputs
 from plait.runtime.passes import Pass, Phase, Workspace
 from plait.runtime.transfer import packed_size, upload
 from plait.scheduler.plan import Plan
 
 Phases = dict[Phase, Callable[[], None]]
+Shape = tuple[int, int, bool] | Bucket
+"""For decodes alone: their count, their width, and whether attention forks."""
 
 
 def graph_sizes(max_rows: int) -> list[int]:
@@ -22,35 +25,38 @@ def graph_sizes(max_rows: int) -> list[int]:
     return [size for size in sizes if size < max_rows] + [max_rows]
 
 
-class DecodeGraphs:
+class StepGraphs:
     """All share one pool of memory, so a step's phases must run with no other graph between."""
 
     def __init__(
         self,
         max_rows: dict[int, int],
+        buckets: list[Bucket],
         inputs: Inputs,
         workspace: Workspace,
         start_pass: Callable[[dict[str, Tensor], int], Pass],
     ) -> None:
         """`max_rows` is by width."""
         self.sizes = {width: graph_sizes(most) for width, most in max_rows.items()}
-        self._inputs, self._device = inputs, workspace.logits.device
-        blank = {
+        self._buckets, self._inputs, self._device = buckets, inputs, workspace.logits.device
+        blank: dict[Shape, Arrays] = {
             (size, width, fork): inputs.of(replace(Plan.empty(), width=width), size, fork)
             for width, sizes in self.sizes.items()
             for size in sizes
             for fork in {False, bool(inputs.lanes and size >= inputs.lanes.min_batch)}
         }
+        blank |= {bucket: inputs.in_bucket(Plan.empty(), bucket) for bucket in buckets}
         self._sent = workspace.page_table.new_empty(max(map(packed_size, blank.values())))
-        self._graphs: dict[tuple[int, int, bool], Phases] = {}
+        self._graphs: dict[Shape, Phases] = {}
         # Collecting an old engine frees GPU memory, which would break a capture.
         gc.collect()
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device)
         stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(stream):
             # Largest first, so that the others fit in its memory.
-            for shape in sorted(blank, key=lambda shape: -shape[0] * shape[1]):
-                width, sent = shape[1], upload(blank[shape], self._device, self._sent)
+            for shape in sorted(blank, key=lambda shape: -len(blank[shape]["positions"])):
+                width = 1 if isinstance(shape, Bucket) else shape[1]
+                sent = upload(blank[shape], self._device, self._sent)
                 # Compiling and cuBLAS's set-up cannot happen during a capture.
                 own = start_pass(sent, width)
                 for phase in workspace.phases(width):
@@ -64,10 +70,17 @@ class DecodeGraphs:
                     self._graphs[shape][phase] = graph.replay
         stream.synchronize()
 
-    def load(self, plan: Plan) -> Phases:
-        sizes = self.sizes[plan.width]
-        rows = max(plan.lockstep.tokens) // plan.width if plan.lockstep else plan.num_decodes
-        size = sizes[bisect.bisect_left(sizes, rows)]
+    def load(self, plan: Plan) -> Phases | None:
+        """None if no graph suits `plan`."""
         fork = self._inputs.forks(plan)
-        upload(self._inputs.of(plan, size - plan.num_decodes, fork), self._device, self._sent)
-        return self._graphs[size, plan.width, fork]
+        if plan.lockstep.alike if plan.lockstep else plan.num_decodes == len(plan.rows):
+            sizes = self.sizes[plan.width]
+            rows = max(plan.lockstep.tokens) // plan.width if plan.lockstep else plan.num_decodes
+            size = sizes[bisect.bisect_left(sizes, rows)]
+            upload(self._inputs.of(plan, size - plan.num_decodes, fork), self._device, self._sent)
+            return self._graphs[size, plan.width, fork]
+        bucket = next((one for one in self._buckets if one.holds(plan)), None)
+        if bucket is None or fork or plan.scorings:
+            return None
+        upload(self._inputs.in_bucket(plan, bucket), self._device, self._sent)
+        return self._graphs[bucket]

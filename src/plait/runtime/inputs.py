@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from plait.cache.pool import NO_IDS
 from plait.cache.spec import Ints
 from plait.kernels.layout import Splitting, plan_decodes, plan_layout
+from plait.runtime.buckets import Bucket
 from plait.runtime.lanes import DomainLanes
 from plait.scheduler.plan import Plan
 
@@ -31,6 +32,13 @@ class Inputs:
         decodes = slice(plan.num_decodes)
         lengths = plan.starts[decodes] - plan.dropped[decodes] + 1
         return self.lanes.pays(lengths, plan.domains[decodes])
+
+    def in_bucket(self, plan: Plan, bucket: Bucket) -> Arrays:
+        arrays = self.of(bucket.padded(plan, self.padding_row))
+        for name, length in bucket.lengths.items():
+            own, arrays[name] = arrays[name], np.zeros((length, arrays[name].shape[1]), np.int32)
+            arrays[name][: len(own)] = own
+        return arrays
 
     def of(self, plan: Plan, padding: int = 0, fork: bool = False) -> Arrays:
         """Only a plan of decodes alone may be padded."""

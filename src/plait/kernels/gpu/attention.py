@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from plait.kernels.gpu.matmul import dot, padded
+from plait.kernels.gpu.overlap import await_inputs, early, let_next_start
 from plait.kernels.gpu.screening import bars_for, needed_tiles, own_list, query_block
 from plait.kernels.gpu.selection import decode_selected
 from plait.kernels.gpu.softmax import fold, run_splits, split_span
@@ -73,6 +74,7 @@ def _decode_splits(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     TILE: tl.constexpr, BLOCK_GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    await_inputs()
     split, kv_head = splits + tl.program_id(0) // KV_HEADS * 4, tl.program_id(0) % KV_HEADS
     owner = tl.load(split)
     if owner < 0:
@@ -94,6 +96,7 @@ def _decode_splits(
         begin, end, bars_for(log_factor, length, real), tiles, True, False, KV_HEADS * SIZE, SIZE,
         PAGE, TILE,
     )  # fmt: skip
+    let_next_start()
     total /= weight[:, None]
     if row >= 0:
         tl.store(partials + (row * HEADS + heads[:, None]) * SIZE + columns, total, inside)
@@ -186,7 +189,7 @@ def paged_attention(
             _decode_splits[(len(splits) * kv_heads,)](
                 splits, *results, query, *pages, gate, out, *where, *skips, *strides,
                 *gate_strides, *shape[:-1], own_tile, padded(heads // kv_heads), block,
-                num_warps=4, num_stages=stages,
+                num_warps=4, num_stages=stages, **({} if layout.lanes else early()),
             )  # fmt: skip
 
         run_splits(attend, gate, out, layout)

@@ -4,7 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from plait.kernels.layout import Layout
+from plait.kernels.gpu.overlap import begin_short, early
+from plait.kernels.layout import PIECE_TOKENS, Layout
+
+BLOCK_TOKENS = 16
 
 
 @triton.jit
@@ -42,6 +45,7 @@ def _decode(
     CHANNELS: tl.constexpr, KEPT: tl.constexpr, SILU: tl.constexpr, BLOCK: tl.constexpr,
     WIDTH: tl.constexpr,
 ):  # fmt: skip
+    begin_short()
     sequence = tl.program_id(0).to(tl.int64)
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = channels < CHANNELS
@@ -78,30 +82,37 @@ def _prefill(
     CHANNELS: tl.constexpr, KEPT: tl.constexpr, SILU: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
-    piece = pieces + 4 * tl.program_id(0)
+    """A program reads each of its tokens once, and all of them before it writes any."""
+    piece, done = pieces + 4 * tl.program_id(2), tl.program_id(1) * BLOCK_TOKENS
     first, length, prefill = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2)
+    if done >= length:
+        return
     origin = tl.load(token_offsets + prefill).to(tl.int64)
     source = tl.load(sources + num_decodes + prefill)
-    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    live = channels < CHANNELS
+    channels = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    live, start = channels < CHANNELS, first - origin + done
     inputs = x + origin * x_stride + channels
     history = states + source.to(tl.int64) * state_stride + KEPT * CHANNELS + channels
-    for done in range(0, length, BLOCK_TOKENS):
-        steps = (done + tl.arange(0, BLOCK_TOKENS))[:, None]
-        inside = (steps < length) & live[None, :]
-        total = tl.zeros([BLOCK_TOKENS, BLOCK], tl.float32)
+    window, weights = (), ()
+    for row in tl.static_range(KEPT):
+        older = _inputs_at(
+            inputs, history, source > 0, start - KEPT + row, live, x_stride, CHANNELS
+        )
+        window = window + (older,)  # type: ignore[assignment]  # noqa: RUF005
+    for step in tl.static_range(BLOCK_TOKENS):
+        newer = tl.load(inputs + (start + step) * x_stride, live & (done + step < length))
+        window = window + (newer,)  # type: ignore[assignment]  # noqa: RUF005
+    for row in tl.static_range(KEPT + 1):
+        tap = tl.load(taps + row * CHANNELS + channels, live)
+        weights = weights + (tap,)  # type: ignore[assignment]  # noqa: RUF005
+    for step in tl.static_range(BLOCK_TOKENS):
+        total = tl.zeros([BLOCK], tl.float32)
         for row in tl.static_range(KEPT + 1):
-            offsets = first - origin + steps - KEPT + row
-            window = _inputs_at(
-                inputs[None, :], history[None, :], source > 0, offsets, inside, x_stride, CHANNELS
-            )
-            total += (
-                window.to(tl.float32) * tl.load(taps + row * CHANNELS + channels, live)[None, :]
-            )
-        at = (first + steps).to(tl.int64) * CHANNELS + channels[None, :]
+            total += window[step + row].to(tl.float32) * weights[row]
+        at, inside = (origin + start + step) * CHANNELS + channels, live & (done + step < length)
         tl.store(out + at, _activated(total, bias, channels, live, SILU), inside)
     snapshot = tl.load(piece + 3)
-    if snapshot > 0:
+    if (snapshot > 0) & (done == 0):
         state = states + snapshot.to(tl.int64) * state_stride + channels
         count = first + length - origin
         _save(inputs, history, source > 0, state, count, live, x_stride, CHANNELS, KEPT)
@@ -143,12 +154,12 @@ def causal_conv(
     if layout.num_decodes:
         _decode[layout.num_stepped, blocks](
             x, taps, bias, states, out, layout.sources, layout.targets, layout.kept, *shape, silu,
-            block, layout.width, num_warps=1,
+            block, layout.width, num_warps=1, **early(),
         )  # fmt: skip
     if layout.num_prefills:
-        _prefill[len(layout.pieces), blocks](
+        _prefill[blocks, PIECE_TOKENS // BLOCK_TOKENS, len(layout.pieces)](
             x, taps, bias, states, out, layout.sources, layout.token_offsets, layout.pieces,
-            layout.num_decodes, *shape, silu, 8, block,
+            layout.num_decodes, *shape, silu, BLOCK_TOKENS, block, num_warps=1,
         )  # fmt: skip
         _finish_prefill[layout.num_prefills, blocks](
             x, states, layout.sources, layout.targets, layout.token_offsets, layout.num_decodes,

@@ -6,9 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from plait.kernels.gpu.matmul import dot, padded
+from plait.kernels.gpu.overlap import begin_short, early
 from plait.kernels.gpu.recurrence import softplus, step_rows, taken_in
 from plait.kernels.interface import DeltaGates
 from plait.kernels.layout import PIECE_TOKENS, Layout
+
+TUNE = [32, 4, 3, 4, None]
 
 
 @triton.jit
@@ -23,6 +26,7 @@ def _step(
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
+    begin_short()
     head, sequence = tl.program_id(1), tl.program_id(2).to(tl.int64)
     ks, vs = tl.arange(0, BLOCK_KEY), tl.program_id(0) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)
     outputs = out + (sequence * WIDTH * HEADS + head) * VALUE + vs
@@ -82,6 +86,8 @@ def _prepare(
     """All of a piece's work that does not depend on the state, so that pieces run in parallel."""
     tl.static_assert(PIECE == 64, "_invert doubles six times")
     piece, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
+    if tl.load(pieces + 4 * piece + 1) == 0:
+        return
     steps, ks = tl.arange(0, PIECE), tl.arange(0, BLOCK_KEY)[None, :]
     tokens = tl.load(pieces + 4 * piece).to(tl.int64) + steps
     live = steps < tl.load(pieces + 4 * piece + 1)
@@ -120,6 +126,9 @@ def _scan(
 ):  # fmt: skip
     """Carry one slice of a state through a prefill's pieces. It stays in float32 registers."""
     head, prefill = tl.program_id(1), tl.program_id(2)
+    begin, end = tl.load(piece_offsets + prefill), tl.load(piece_offsets + prefill + 1)
+    if begin == end:
+        return
     ks, vs = tl.arange(0, BLOCK_KEY), tl.program_id(0) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)
     steps = tl.arange(0, PIECE)
     cells = states + (head * VALUE + vs[None, :]) * KEY + ks[:, None]
@@ -131,7 +140,7 @@ def _scan(
     value_at = steps[:, None] * token_stride + head * VALUE + vs[None, :]
     square_at = (steps[:, None] * HEADS + head) * PIECE + steps[None, :]
     out_at = (steps[:, None] * HEADS + head) * VALUE + vs[None, :]
-    for piece in range(tl.load(piece_offsets + prefill), tl.load(piece_offsets + prefill + 1)):
+    for piece in range(begin, end):
         first = tl.load(pieces + 4 * piece).to(tl.int64)
         live = (steps < tl.load(pieces + 4 * piece + 1))[:, None]
         in_key, in_value = live & (ks < KEY)[None, :], live & (vs < VALUE)[None, :]
@@ -175,22 +184,24 @@ def gated_delta_rule(
         rows = step_rows(states)
         _step[triton.cdiv(value_size, rows), heads, layout.num_stepped](
             query, key, value, *gates, states, out, layout.sources, layout.targets, layout.kept,
-            token_stride, gate_stride, states.stride(0), *shape, rows, layout.width, num_warps=1,
+            token_stride, gate_stride, states.stride(0), *shape, rows, layout.width,
+            num_warps=1, **early(),
         )  # fmt: skip
     if layout.num_prefills:
         num_pieces, wide = len(layout.pieces), value.dtype == torch.float32
-        block_value = min(32, padded(value_size))
+        block_value = min(TUNE[0], padded(value_size))
         mixers = value.new_empty(tokens, heads, PIECE_TOKENS)
         solvers = torch.empty_like(mixers, dtype=torch.float32 if wide else torch.float16)
         scales = value.new_empty(num_pieces, heads, 4, PIECE_TOKENS, dtype=torch.float32)
         _prepare[(num_pieces * heads,)](
             query, key, *gates, solvers, mixers, scales, layout.pieces, token_stride, gate_stride,
-            key_heads, heads, key_size, block_key, PIECE_TOKENS, num_warps=16 if wide else 4,
+            key_heads, heads, key_size, block_key, PIECE_TOKENS, num_warps=16 if wide else TUNE[3],
+            maxnreg=TUNE[4],
         )  # fmt: skip
         _scan[triton.cdiv(value_size, block_value), heads, layout.num_prefills](
             query, key, value, solvers, mixers, scales, states, out, layout.sources,
             layout.targets, layout.piece_offsets, layout.pieces, layout.num_decodes, token_stride,
             states.stride(0), *shape, block_value, PIECE_TOKENS,
-            num_warps=8 if wide else 4, num_stages=1 if wide else 3,
+            num_warps=8 if wide else TUNE[1], num_stages=1 if wide else TUNE[2],
         )  # fmt: skip
     return out

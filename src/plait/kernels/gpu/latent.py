@@ -79,13 +79,13 @@ def _attend(
     tl.store(out + own * RANK + ls, total, real & (ls < RANK))
 
 
-def _suits_hopper_kernel(pages: KvPages) -> bool:
+def _suits_hopper_kernel(query: Tensor, pages: KvPages) -> bool:
     """Gluon has no interpreter, and its interface changes from one Triton to the next."""
     return (
         not triton.knobs.runtime.interpret
         and triton.__version__.startswith("3.6.")
         and triton.runtime.driver.active.get_current_target().arch == 90
-        and pages.values.itemsize == 2
+        and query.itemsize == 2
         and (pages.values.shape[1], pages.keys.shape[3], pages.values.shape[3]) == (64, 64, 512)
     )
 
@@ -107,7 +107,7 @@ def latent_attention(
     listed = (None, 0) if chosen is None else (chosen, chosen.shape[1])
     blocking: list[Any] = [block_heads, tile, padded(key_size), padded(rank), *listed]
     kernel, num_split = _attend, layout.num_decodes if chosen is None else 0
-    if chosen is None and _suits_hopper_kernel(pages):
+    if chosen is None and _suits_hopper_kernel(query, pages):
         from plait.kernels.gpu import latent_hopper
 
         kernel, blocking = latent_hopper.attend, [64]

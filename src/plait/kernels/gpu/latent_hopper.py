@@ -2,6 +2,7 @@
 
 The queries and two pages of latents fill a multiprocessor's shared memory. Triton's own
 pipeline needs a third buffer to overlap copies with products, so this one is scheduled by hand.
+Two pages of 8 bits take the room of one, and the other holds the current page, widened.
 """
 
 from triton.experimental import gluon
@@ -11,11 +12,24 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from plait.kernels.gpu.softmax import split_span
 
+_WIDE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
+_NARROW = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [8, 1], [1, 0]))
+
+
+@gluon.jit
+def _widened(narrow, wide):
+    """A slice at a time, since the running totals take half of the registers."""
+    for part in gl.static_range(narrow.shape[1] // 64):
+        values = narrow.slice(64 * part, 64, dim=1).load(_NARROW)
+        wide.slice(64 * part, 64, dim=1).store(values.to(wide.dtype))
+    return wide
+
 
 @gluon.jit
 def _start_copy(tile, first_row, count: gl.tensor):
     """Rows from `count` on are not read, and become zero."""
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0])
+    narrow: gl.constexpr = tile.dtype.primitive_bitwidth == 8
+    layout: gl.constexpr = _NARROW if narrow else _WIDE
     rows = gl.arange(0, tile.shape[0], gl.SliceLayout(1, layout))[:, None]
     columns = gl.arange(0, tile.shape[1], gl.SliceLayout(0, layout))[None, :]
     cells = first_row + (rows * tile.shape[1] + columns)
@@ -47,8 +61,14 @@ def attend(
     shared: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     queries = gl.allocate_shared_memory(dtype, [BLOCK_HEADS, KEY], shared)
     latent_queries = gl.allocate_shared_memory(dtype, [BLOCK_HEADS, RANK], shared)
-    key_pages = gl.allocate_shared_memory(dtype, [2, PAGE, KEY], shared)
-    latent_pages = gl.allocate_shared_memory(dtype, [2, PAGE, RANK], shared)
+    stored: gl.constexpr = keys.dtype.element_ty
+    narrow: gl.constexpr = stored.primitive_bitwidth == 8
+    as_stored: gl.constexpr = gl.NVMMASharedLayout(64, 8) if narrow else shared
+    key_pages = gl.allocate_shared_memory(stored, [2, PAGE, KEY], as_stored)
+    latent_pages = gl.allocate_shared_memory(stored, [2, PAGE, RANK], as_stored)
+    if narrow:
+        wide_key = gl.allocate_shared_memory(dtype, [PAGE, KEY], shared)
+        wide_latent = gl.allocate_shared_memory(dtype, [PAGE, RANK], shared)
     all_shares = gl.allocate_shared_memory(dtype, [BLOCK_HEADS, PAGE], shared)
     own = token.to(gl.int64) * HEADS + first_head
     _start_copy(queries, query + own * KEY, HEADS - first_head)
@@ -73,6 +93,9 @@ def attend(
         left = end - begin - step * PAGE
         key, latent = key_pages.index(step % 2), latent_pages.index(step % 2)
         async_copy.wait_group(0)
+        if narrow:
+            gl.thread_barrier()
+            key, latent = _widened(key, wide_key), _widened(latent, wide_latent)
         hopper.fence_async_shared()
         gl.thread_barrier()
         scores = gl.zeros([BLOCK_HEADS, PAGE], gl.float32, by_token)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from plait.kernels.gpu.matmul import dot, padded
+from plait.kernels.gpu.overlap import begin_short, early
 from plait.kernels.gpu.recurrence import softplus, step_rows, taken_in
 from plait.kernels.interface import ScanGates
 from plait.kernels.layout import PIECE_TOKENS, Layout
@@ -23,6 +24,7 @@ def _step(
     GROUPS: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
+    begin_short()
     head, sequence = tl.program_id(1), tl.program_id(2).to(tl.int64)
     ks, vs = tl.arange(0, BLOCK_KEY), tl.program_id(0) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)
     outputs = out + (sequence * WIDTH * HEADS + head) * VALUE + vs
@@ -64,6 +66,9 @@ def _scan(
 ):  # fmt: skip
     """Carry one slice of a state through a prefill's pieces. It stays in float32 registers."""
     head, prefill = tl.program_id(1), tl.program_id(2)
+    begin, end = tl.load(piece_offsets + prefill), tl.load(piece_offsets + prefill + 1)
+    if begin == end:
+        return
     ks, vs = tl.arange(0, BLOCK_KEY), tl.program_id(0) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)
     steps = tl.arange(0, PIECE)
     cells = states + (head * VALUE + vs[None, :]) * KEY + ks[:, None]
@@ -75,7 +80,7 @@ def _scan(
     key_at = steps[:, None] * token_stride + head // (HEADS // GROUPS) * KEY + ks[None, :]
     value_at = steps[:, None] * token_stride + head * VALUE + vs[None, :]
     out_at = (steps[:, None] * HEADS + head) * VALUE + vs[None, :]
-    for piece in range(tl.load(piece_offsets + prefill), tl.load(piece_offsets + prefill + 1)):
+    for piece in range(begin, end):
         first = tl.load(pieces + 4 * piece).to(tl.int64)
         live = steps < tl.load(pieces + 4 * piece + 1)
         in_key = live[:, None] & (ks < KEY)[None, :]
@@ -116,7 +121,7 @@ def selective_scan(
     if layout.num_decodes:
         rows = step_rows(states)
         _step[triton.cdiv(value_size, rows), heads, layout.num_stepped](
-            *given, layout.kept, *strides, *shape, rows, layout.width, num_warps=1
+            *given, layout.kept, *strides, *shape, rows, layout.width, num_warps=1, **early()
         )
     if layout.num_prefills:
         block_value, wide = min(32, padded(value_size)), value.dtype == torch.float32

@@ -5,9 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from plait.kernels.gpu.overlap import begin_short, early
+
 
 @triton.jit
 def _rms_norm(x, update, gain, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    begin_short()
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
@@ -25,7 +28,7 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float, update: Tensor | None = None) 
     assert x.is_contiguous() and (update is None or update.is_contiguous())
     out, block = torch.empty_like(x), triton.next_power_of_2(x.shape[1])
     warps = min(16, max(1, block // 512))
-    _rms_norm[(len(x),)](x, update, gain, out, eps, x.shape[1], block, num_warps=warps)
+    _rms_norm[(len(x),)](x, update, gain, out, eps, x.shape[1], block, num_warps=warps, **early())
     return out
 
 
@@ -35,6 +38,7 @@ def _gated_rms_norm(
     GAIN_STRIDE: tl.constexpr, GATE_FIRST: tl.constexpr,
     HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    begin_short()
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
@@ -57,13 +61,14 @@ def gated_rms_norm(
     block_heads = max(1, 2048 // block)
     _gated_rms_norm[tokens, triton.cdiv(heads, block_heads)](
         x, gate, gain, out, eps, gate.stride(0), size if gain.ndim == 2 else 0, gate_first,
-        heads, size, block_heads, block,
+        heads, size, block_heads, block, **early(),
     )  # fmt: skip
     return out
 
 
 @triton.jit
 def _silu_gate(x, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    begin_short()
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -76,5 +81,5 @@ def silu_gate(x: Tensor) -> Tensor:
     assert x.is_contiguous()
     width, block = x.shape[1] // 2, 2048
     out = x.new_empty(len(x), width)
-    _silu_gate[len(x), triton.cdiv(width, block)](x, out, width, block)
+    _silu_gate[len(x), triton.cdiv(width, block)](x, out, width, block, **early())
     return out

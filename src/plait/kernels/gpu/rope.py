@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from plait.kernels.gpu.overlap import begin_short, early
 from plait.kernels.interface import FP8_MAX, HeadNorms, KvPages
 from plait.kernels.layout import Layout
 
@@ -48,6 +49,7 @@ def _rotate_and_store(
     HALF: tl.constexpr, PAGE: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
 ):  # fmt: skip
+    begin_short()
     tokens = (tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None]
     head, columns = tl.program_id(1), tl.arange(0, BLOCK)[None, :]
     live = tokens < num_tokens
@@ -90,7 +92,6 @@ def rotate_and_store(
         layout.page_table, layout.rows, layout.positions, layout.text_positions, tokens,
         *query.stride()[:2], key.stride(0), value.stride(0), pages.keys.stride(0),
         layout.page_table.stride(0), heads, kv_heads, size, value_size, half, page_size,
-        _BLOCK_TOKENS,
-        triton.next_power_of_2(size), triton.next_power_of_2(value_size),
+        _BLOCK_TOKENS, triton.next_power_of_2(size), triton.next_power_of_2(value_size), **early(),
     )  # fmt: skip
     return out

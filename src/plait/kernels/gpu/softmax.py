@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from plait.kernels.gpu.matmul import dot, padded
+from plait.kernels.gpu.overlap import begin_short, early
 from plait.kernels.layout import SPLIT_UNIT_TOKENS, Layout
 
 _UNIT = tl.constexpr(SPLIT_UNIT_TOKENS)
@@ -46,6 +47,7 @@ def _merge_splits(
     MIN_UNITS: tl.constexpr,
     HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    begin_short()
     merge, head = merges + 4 * tl.program_id(0), tl.program_id(1)
     token, planned, begin = tl.load(merge), tl.load(merge + 2), tl.load(merge + 3)
     if token < 0:
@@ -89,7 +91,7 @@ def run_splits(
         attend(layout.splits[lane], *results)
         _merge_splits[layout.merges.shape[1], heads, triton.cdiv(size, block)](
             *results, gate, out, layout.merges[lane], layout.positions, *gate_strides, min_units,
-            heads, size, block_splits, block,
+            heads, size, block_splits, block, **early(),
         )  # fmt: skip
 
     if layout.lanes:
