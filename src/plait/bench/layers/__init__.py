@@ -1,0 +1,1 @@
+"""Chosen layers on dummy requests, kernel by kernel."""

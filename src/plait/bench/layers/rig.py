@@ -1,0 +1,121 @@
+"""The chosen layers on a device, with random weights, inputs and cache contents."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plait.bench.layers.cases import Case
+from plait.bench.layers.leases import Slots, leased
+from plait.bench.layers.part import Part
+from plait.cache import CacheManager, Copy, Kind, Partition
+from plait.cache.spec import Ints
+from plait.kernels.interface import Kernels
+from plait.kernels.layout import Layout, Splitting, plan_layout
+from plait.layers.base import Step
+from plait.layers.shards import Alone, Pooled
+from plait.models.loader import load_dummy_weights
+from plait.runtime.arena import Arena
+from plait.runtime.executor import _attention_shape
+from plait.runtime.lanes import DomainLanes
+from plait.runtime.loading import _sparse
+from plait.runtime.transfer import upload
+
+# Random layers make hidden states alike. Inputs this large keep tokens apart, and so their experts.
+_INPUT_STD = 16.0
+_FILL_ITEMS = 1 << 24
+
+Forward = Callable[[Kernels], Tensor]
+
+
+class _AmongStrangers(Pooled):
+    """The first group's tokens, with `others` where the other groups' would arrive."""
+
+    others: Tensor
+
+    def gather(self, x: Tensor) -> Tensor:
+        return torch.cat([x, self.others])
+
+
+class Rig:
+    def __init__(self, part: Part, cache: CacheManager, arena: Arena, longest: int) -> None:
+        self.decoder, self.device = part.design.decoder, arena.device
+        self._cache, self._arena, self._settings = cache, arena, part.design.settings
+        self._random = torch.Generator(self.device).manual_seed(1)
+        self.decoder.allocate(self.device, longest)
+        load_dummy_weights(self.decoder)
+        self.decoder.bind_cache(arena.arrays)
+        self._sparse = _sparse(part.options, self.device)
+        self._shape, topology = _attention_shape(self.decoder), self._settings.topology
+        self._lanes = None
+        if topology.domains > 1 and self._shape:
+            self._lanes = DomainLanes(arena, self._shape, topology.bound, topology.forced_batch)
+
+    @contextmanager
+    def staged(self, case: Case) -> Iterator[Forward]:
+        """The step of `case`, to run any number of times."""
+        with leased(self._cache, case) as slots:
+            for op in self._cache.take_ops():
+                assert isinstance(op, Copy | Partition)
+                self._arena.apply(op)
+            # For each case anew: memory that has changed pools holds another type's bits.
+            self._fill(Kind.PAGE, slots.pages)
+            self._fill(Kind.STATE, slots.states)
+            yield self._forward(case, self._layout(case, slots))
+
+    def close(self) -> None:
+        if self._lanes:
+            self._lanes.close()
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._random, device=self.device)
+
+    def _fill(self, kind: Kind, slots: Ints) -> None:
+        ordered = np.sort(slots, axis=None)
+        runs = np.split(ordered, np.flatnonzero(np.diff(ordered) != 1) + 1)
+        for array in self._arena.spec.offsets(kind):
+            pool = self._arena.arrays[array.name]
+            step = max(1, _FILL_ITEMS // math.prod(pool.shape[1:]))
+            for run in runs:
+                for some in pool[int(run[0]) : int(run[-1]) + 1].split(step):
+                    some.copy_(self._normal(*some.shape))
+
+    def _layout(self, case: Case, slots: Slots) -> Layout:
+        rows, width = np.arange(case.batch, dtype=np.int32), case.width
+        starts, counts = np.full_like(rows, case.cached), np.full_like(rows, case.new)
+        splitting = self._shape.splitting(self.device) if self._shape else Splitting(1)
+        lanes = self._lanes if case.decodes else None
+        if lanes and lanes.pays(starts + 1, slots.domains):
+            splitting = lanes.splitting(slots.domains.repeat(width))
+        else:
+            lanes = None
+        # To attention, each of a row's drafts is a decode of its own.
+        rows, starts = rows.repeat(width), (starts[:, None] + np.arange(width)).ravel()
+        num_decodes, no_snapshots = len(rows) * case.decodes, np.zeros((3, 0), np.int32)
+        arrays = plan_layout(rows, starts, counts, no_snapshots, num_decodes, splitting)
+        arrays |= {"sources": slots.states * bool(case.cached), "targets": slots.states}
+        table, sent = upload({"": slots.pages}, self.device)[""], upload(arrays, self.device)
+        return Layout(table, num_decodes, case.length, **sent, width=width, lanes=lanes)
+
+    def _forward(self, case: Case, layout: Layout) -> Forward:
+        parallel, like = self._settings.parallel, self.decoder.embedding
+        x = self._normal(case.num_tokens, like.shape[1]).mul_(_INPUT_STD).to(like.dtype)
+        pooled = None
+        if parallel.dp > 1:
+            pooled = _AmongStrangers(Alone(parallel.dp), [len(x)] * parallel.dp)
+            pooled.others = self._normal((parallel.dp - 1) * len(x), x.shape[1]).to(x.dtype)
+        accepted = replace(layout, kept=torch.full_like(layout.targets, case.width))
+
+        def forward(kernels: Kernels) -> Tensor:
+            step = Step(kernels, layout, self._sparse, [], Alone(parallel.tp), pooled)
+            # The stack overwrites its input, and every run must route alike.
+            hidden = self.decoder.stack(x.clone(), step)
+            for replay in step.replays:
+                replay(accepted)
+            return hidden
+
+        return forward
