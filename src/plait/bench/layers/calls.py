@@ -1,0 +1,132 @@
+"""Takes one step apart into calls that can each be run again."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from plait.bench.layers.costs import Cost, cost_of
+from plait.bench.layers.rig import Forward
+from plait.kernels.interface import Kernels
+from plait.kernels.layout import Layout
+from plait.models.decoder import Decoder
+
+INPUT = "input"
+"""The module of what comes before the first block."""
+
+_NO_WORK = ("empty", "empty_like", "new_empty")
+_ASSIGNMENTS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
+
+
+@dataclass(frozen=True)
+class Call:
+    module: str
+    operation: str
+    weight: str
+    """The name of its largest weight matrix within the module, if it has any."""
+    is_kernel: bool
+    """Otherwise it is a layer's own use of torch."""
+    cost: Cost | None
+    run: Callable[[], object]
+
+
+def record(forward: Forward, kernels: Kernels, decoder: Decoder) -> list[Call]:
+    recorder = _Recorder(kernels, decoder)
+    with ExitStack() as hooks:
+        for block in decoder.blocks:
+            for module in (block.norm, block.layer):
+                hook = module.register_forward_pre_hook(partial(recorder.enter, block.name))
+                hooks.callback(hook.remove)
+        with recorder:
+            forward(cast(Kernels, _Spy(recorder)))
+    return recorder.calls
+
+
+class _Recorder(TorchFunctionMode):
+    """Sees kernels through a `_Spy`, and everything between them as a mode of torch."""
+
+    def __init__(self, kernels: Kernels, decoder: Decoder) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self._kernels, self._module, self._in_kernel = kernels, INPUT, False
+        self._weights = {
+            _storage(weight): name.removeprefix("layer.").removesuffix(".weight")
+            for block in decoder.blocks
+            for name, weight in block.named_parameters()
+            if weight.ndim > 1 and weight.numel()
+        }
+
+    def enter(self, module: str, *_: object) -> None:
+        self._module = module
+
+    def kernel(self, name: str) -> Callable[..., Any]:
+        # Bound now, because a replay of drafts is called after the last block.
+        kernel, module = getattr(self._kernels, name), self._module
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._in_kernel = True
+            result = kernel(*args, **kwargs)
+            given = [*args, *kwargs.values()]
+            again = any(isinstance(one, Layout) and one.kept is not None for one in given)
+            operation, cost = name + " (replay)" * again, cost_of(name, result, args, kwargs)
+            run = partial(kernel, *args, **kwargs)
+            self.calls.append(Call(module, operation, self._weight(given), True, cost, run))
+            self._in_kernel = False
+            return result
+
+        return call
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Iterable[type],
+        args: tuple[Any, ...] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if self._in_kernel or name in _NO_WORK:
+            return func(*args, **kwargs)
+        in_place = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
+        # Repeated on the tensor itself, it would spoil the input of the calls that follow.
+        kept = (args[0].clone(), *args[1:]) if in_place else args
+        result, given = func(*args, **kwargs), [*args, *kwargs.values()]
+        is_new = set(map(_storage, _tensors([result]))) - set(map(_storage, _tensors(given)))
+        if in_place or is_new or kwargs.get("out") is not None:
+            # A projection counts as a kernel whether or not it goes through `Kernels`.
+            is_kernel = name == "linear"
+            cost = cost_of(name, result, args, kwargs) if is_kernel else None
+            operation, run = name.strip("_"), partial(func, *kept, **kwargs)
+            self.calls.append(
+                Call(self._module, operation, self._weight(given), is_kernel, cost, run)
+            )
+        return result
+
+    def _weight(self, given: Iterable[object]) -> str:
+        weights = [one for one in _tensors(given) if _storage(one) in self._weights]
+        return self._weights[_storage(max(weights, key=Tensor.numel))] if weights else ""
+
+
+class _Spy:
+    """Has whatever operations `Kernels` has."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        self._recorder = recorder
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return self._recorder.kernel(name)
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _tensors(values: Iterable[object]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, tuple | list):
+            yield from _tensors(value)

@@ -1,0 +1,193 @@
+"""The least that each operation must move and multiply.
+
+A model takes the operation's result, then its arguments. Every byte counts once, and only the
+arithmetic of matrix products counts.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from plait.kernels.interface import Choices, HeadNorms, KvPages, Matrices, Skipping
+from plait.kernels.layout import Layout
+
+
+class Cost(NamedTuple):
+    num_bytes: int
+    flops: int = 0
+    experts_hit: int | None = None
+
+
+def cost_of(name: str, result: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Cost | None:
+    """None if the operation has no model, or takes arguments that its model does not know."""
+    if name not in _MODELS:
+        return None
+    try:
+        bound = inspect.signature(_MODELS[name]).bind(result, *args, **kwargs)
+    except TypeError:
+        return None
+    return _MODELS[name](*bound.args, **bound.kwargs)
+
+
+def _bytes(*values: object) -> int:
+    tensors = sum(one.nbytes for one in values if isinstance(one, Tensor))
+    return tensors + sum(_bytes(*one) for one in values if isinstance(one, tuple))
+
+
+def _each(array: Tensor, axes: int = 1) -> int:
+    """Bytes for one index along the leading `axes`."""
+    return math.prod(array.shape[axes:]) * array.itemsize
+
+
+def _token_bytes(pages: KvPages) -> int:
+    return _each(pages.keys, 2) + _each(pages.values, 2)
+
+
+def _context(layout: Layout, most: int | None = None) -> tuple[int, int]:
+    """Stored tokens that are read, and pairs of a query and a token. A query sees `most`."""
+    seen = np.minimum(layout.positions.cpu().numpy().astype(np.int64) + 1, most or layout.longest)
+    by_row = np.zeros(len(layout.page_table), np.int64)
+    np.maximum.at(by_row, layout.rows.cpu().numpy(), seen)
+    return int(by_row.sum()), int(seen.sum())
+
+
+def _recurrent_bytes(out: Tensor, states: Tensor, layout: Layout) -> int:
+    """With drafts, the first run writes only outputs and the second only states."""
+    is_replay = layout.kept is not None
+    reads = int(layout.sources.count_nonzero())
+    writes = int(layout.targets.count_nonzero()) if is_replay or layout.width == 1 else 0
+    return (reads + writes) * _each(states) + (0 if is_replay else _bytes(out))
+
+
+def _streaming(out: object, *args: object, **kwargs: object) -> Cost:
+    return Cost(_bytes(out, *args, *kwargs.values()))
+
+
+def _rms_norm(
+    out: Tensor, x: Tensor, gain: Tensor, eps: float, update: Tensor | None = None
+) -> Cost:
+    return Cost(_bytes(out, x, gain) + (0 if update is None else _bytes(update, x)))
+
+
+def _linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Cost:
+    return Cost(_bytes(out, x, weight, bias), 2 * len(x) * weight.numel())
+
+
+def _fp8_linear(out: Tensor, x: Tensor, matrix: Matrices) -> Cost:
+    return Cost(_bytes(out, x, matrix), 2 * len(x) * matrix.values.numel())
+
+
+def _rotate_and_store(
+    out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    norms: HeadNorms | None,
+    rotations: Tensor,
+    pages: KvPages,
+    layout: Layout,
+) -> Cost:
+    angles = len(layout.text_positions.unique()) * _each(rotations)
+    return Cost(_bytes(out, query, key, value, norms) + angles + len(key) * _token_bytes(pages))
+
+
+def _paged_attention(
+    out: Tensor,
+    query: Tensor,
+    pages: KvPages,
+    scale: float,
+    gate: Tensor | None,
+    layout: Layout,
+    sparsity: Skipping | None = None,
+) -> Cost:
+    """Random keys leave skip-softmax next to nothing to skip, so it counts as dense."""
+    tokens, pairs = _context(layout)
+    flops = 2 * pairs * query.shape[1] * (query.shape[2] + pages.values.shape[3])
+    return Cost(_bytes(out, query, gate) + tokens * _token_bytes(pages), flops)
+
+
+def _latent_attention(
+    out: Tensor,
+    query: Tensor,
+    latent_query: Tensor,
+    pages: KvPages,
+    scale: float,
+    layout: Layout,
+    chosen: Tensor | None = None,
+) -> Cost:
+    tokens, pairs = _context(layout, None if chosen is None else chosen.shape[1])
+    flops = 2 * pairs * query.shape[1] * (query.shape[2] + 2 * latent_query.shape[2])
+    return Cost(_bytes(out, query, latent_query, chosen) + tokens * _token_bytes(pages), flops)
+
+
+def _choose_tokens(
+    out: Tensor, query: Tensor, shares: Tensor, keys: Tensor, count: int, layout: Layout
+) -> Cost:
+    tokens, pairs = _context(layout)
+    flops = 2 * pairs * math.prod(query.shape[1:])
+    return Cost(_bytes(out, query, shares) + tokens * _each(keys, 2), flops)
+
+
+def _causal_conv(
+    out: Tensor,
+    x: Tensor,
+    taps: Tensor,
+    states: Tensor,
+    layout: Layout,
+    bias: Tensor | None = None,
+    silu: bool = True,
+) -> Cost:
+    return Cost(_bytes(x, taps, bias) + _recurrent_bytes(out, states, layout))
+
+
+def _recurrence(products: int) -> Callable[..., Cost]:
+    """Each token takes `products` with the whole state, the last of them for its output."""
+
+    def model(
+        out: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        gates: tuple[object, ...],
+        states: Tensor,
+        layout: Layout,
+    ) -> Cost:
+        is_replay = layout.kept is not None
+        inputs = _bytes(None if is_replay else query, key, value, gates)
+        flops = 2 * (products - is_replay) * len(key) * math.prod(states.shape[1:])
+        return Cost(inputs + _recurrent_bytes(out, states, layout), flops)
+
+    return model
+
+
+def _expert_mlp(
+    out: Tensor, x: Tensor, choices: Choices, up: Matrices, down: Matrices, hits: Tensor
+) -> Cost:
+    count = len(up.values)
+    own = choices.experts[choices.experts < count]
+    hit, size = len(own.unique()), (up.values.numel() + down.values.numel()) // count
+    weights = hit * _bytes(up, down) // count
+    return Cost(_bytes(out, x, choices) + weights, 2 * len(own) * size, hit)
+
+
+_MODELS: dict[str, Callable[..., Cost]] = {
+    "rms_norm": _rms_norm,
+    "gated_rms_norm": _streaming,
+    "silu_gate": _streaming,
+    "route": _streaming,
+    "linear": _linear,
+    "gated_linear": _linear,
+    "fp8_linear": _fp8_linear,
+    "rotate_and_store": _rotate_and_store,
+    "paged_attention": _paged_attention,
+    "latent_attention": _latent_attention,
+    "choose_tokens": _choose_tokens,
+    "causal_conv": _causal_conv,
+    "gated_delta_rule": _recurrence(3),
+    "selective_scan": _recurrence(2),
+    "expert_mlp": _expert_mlp,
+}
