@@ -8,7 +8,7 @@ import secrets
 import sys
 from typing import TYPE_CHECKING, Any
 
-from plait.cli import bench_attention
+from plait.cli import bench_attention, bench_layers
 from plait.cli.flags import add_options, options_from, positive, positives
 from plait.errors import ConfigError, PlaitError
 
@@ -73,7 +73,11 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     bench_attention.add_flags(attention)
     attention.set_defaults(run=lambda args: _print(bench_attention.run(args), args))
 
-    for parser in (attention, engine, scheduler, drafts, reuse, serve):
+    layers = kinds.add_parser("layers", help="chosen layers, each kernel against its floor")
+    bench_layers.add_flags(layers)
+    layers.set_defaults(run=lambda args: _print(bench_layers.run(args), args))
+
+    for parser in (layers, attention, engine, scheduler, drafts, reuse, serve):
         parser.add_argument("--json", action="store_true", help="one JSON object on stdout")
 
 
