@@ -34,16 +34,17 @@ def bandwidth():
 
 def report(name, moved_bytes=None, **kernels):
     """In a graph, with a cold L2 cache. `moved_bytes` adds the share of the read bandwidth."""
-    times = []
+    times, found = [], {}
     for who, run in kernels.items():
         run()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             run()
-        seconds = do_bench(graph.replay, return_mode="median") / 1e3
+        seconds = found[who] = do_bench(graph.replay, return_mode="median") / 1e3
         share = f" ({moved_bytes / seconds / bandwidth():.0%})" if moved_bytes else ""
         times.append(f"{who} {seconds * 1e6:.0f} us{share}")
     print(f"{name}: {', '.join(times)}", flush=True)
+    return found
 
 
 def own_attention(case):
@@ -103,12 +104,15 @@ def delta_rule(name, case, batch):
         peers["fla"] = lambda: peer(
             *qkv, **given, output_final_state=True, use_qk_l2norm_in_kernel=True
         )
-    report(name, plait=lambda: gpu.gated_delta_rule(*arguments), **peers)
+    return report(name, plait=lambda: gpu.gated_delta_rule(*arguments), **peers)
 
 
 def delta():
-    delta_rule("delta rule, decode of 256", Case(torch.bfloat16, [1] * 256, []), 256)
-    delta_rule("delta rule, prefill of 8192", Case(torch.bfloat16, [], [(1, 8192, [])]), 1)
+    decode, prefill = Case(torch.bfloat16, [1] * 256, []), Case(torch.bfloat16, [], [(1, 8192, [])])
+    return {
+        "decode": delta_rule("delta rule, decode of 256", decode, 256),
+        "prefill": delta_rule("delta rule, prefill of 8192", prefill, 1),
+    }
 
 
 def states():

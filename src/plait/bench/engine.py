@@ -2,6 +2,8 @@
 
 import statistics
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -18,7 +20,7 @@ from plait.models.decoder import Decoder
 from plait.runtime.build import build_engine
 from plait.scheduler.request import Sampling
 
-_WARM_STEPS = 4
+_WARM_STEPS, _HITS = 4, 9
 
 
 def measure(
@@ -28,7 +30,9 @@ def measure(
     context: int,
     steps: int,
     prefills: list[int],
+    hits: Sequence[tuple[int, int]] = (),
 ) -> Report:
+    """Each of `hits` is a count of cached tokens, and one of new tokens."""
     if options.speculate or options.sparse_attention:
         raise ConfigError(
             "The floor is that of plain, dense decoding. `plait bench speculation` measures drafts."
@@ -50,7 +54,7 @@ def measure(
         "read_gb_per_s": round(bandwidth / 1e9, 1),
         "decode": [_decode(workload, decoder, n, context, steps, bandwidth) for n in batch_sizes],
         "prefill": [_prefill(workload, decoder, length) for length in prefills],
-    }
+    } | ({"hit": [_hit(workload, *counts) for counts in hits]} if hits else {})
 
 
 def _decode(
@@ -116,3 +120,21 @@ def _prefill(workload: Workload, decoder: Decoder, length: int) -> Report:
         "ratio": round(seconds / matmul_seconds, 3),
         "tokens_per_s": round(length / seconds),
     }
+
+
+def _hit(workload: Workload, cached: int, new: int) -> Report:
+    engine, first, times = workload.engine, workload.request(cached, 1), []
+    engine.add(first)
+    for _ in range(_WARM_STEPS + _HITS):
+        workload.drain()
+        request, before = workload.request(new, 1), engine.cache.totals.cached
+        request = replace(request, prompt=np.concatenate([first.prompt, request.prompt]))
+        began = time.perf_counter()
+        engine.add(request)
+        while not ((progress := engine.step()) and len(progress.tokens)):
+            pass
+        times.append(time.perf_counter() - began)
+        if engine.cache.totals.cached - before < cached:
+            raise ConfigError("--cached needs reuse on, and a cache that keeps that many tokens.")
+    milliseconds = statistics.median(times[_WARM_STEPS:]) * 1e3
+    return {"cached_tokens": cached, "new_tokens": new, "first_token_ms": round(milliseconds, 2)}

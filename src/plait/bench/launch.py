@@ -1,4 +1,4 @@
-"""Runs `plait serve` on loopback for the length of a benchmark."""
+"""Runs `plait serve` or `plait route` on loopback for the length of a benchmark."""
 
 import contextlib
 import re
@@ -16,7 +16,7 @@ import psutil
 from plait.config.options import Options
 from plait.errors import PlaitError
 
-_ADDRESS = re.compile(r"(http://127\.0\.0\.1:\d+)\s")
+_ADDRESS = re.compile(r"Serving .* at (http://127\.0\.0\.1:\d+)\s")
 _STOP_SECONDS = 30
 _QUOTED_LINES = 40
 
@@ -32,10 +32,17 @@ class Launched:
 @contextlib.contextmanager
 def launch(model: str, options: Options) -> Iterator[Launched]:
     with tempfile.TemporaryDirectory() as folder:
-        config, log = Path(folder, "options.yaml"), Path(folder, "log")
+        config = Path(folder, "options.yaml")
         given = {k: v for k, v in msgspec.structs.asdict(options).items() if v is not None}
         config.write_bytes(msgspec.yaml.encode(given))
-        command = [sys.executable, "-m", "plait", "serve", model, "--config", str(config)]
+        with launch_command("serve", model, "--config", str(config)) as launched:
+            yield launched
+
+
+@contextlib.contextmanager
+def launch_command(*words: str) -> Iterator[Launched]:
+    with tempfile.TemporaryDirectory() as folder:
+        command, log = [sys.executable, "-m", "plait", *words], Path(folder, "log")
         with log.open("w") as file:
             process = subprocess.Popen(
                 [*command, "--host", "127.0.0.1", "--port", "0"], stdout=file, stderr=file

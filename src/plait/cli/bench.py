@@ -41,6 +41,10 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     engine.add_argument("--context", type=positive, default=2048, help="tokens before decoding")
     engine.add_argument("--steps", type=positive, default=128, help="decode steps to time")
     engine.add_argument("--prefill", type=positives, default=[8192], metavar="N,...")
+    engine.add_argument(
+        "--cached", type=positives, default=[], metavar="N,...", help="also time a hit this long"
+    )
+    engine.add_argument("--new-tokens", type=positive, default=200, help="after that hit")
     engine.set_defaults(run=_engine)
 
     scheduler = kinds.add_parser("scheduler", help="CPU time of scheduler and cache, with no model")
@@ -151,9 +155,8 @@ def _engine(args: argparse.Namespace) -> None:
     options = options_from(args)
     from plait.bench.engine import measure
 
-    _print(
-        measure(args.model, options, args.batch_size, args.context, args.steps, args.prefill), args
-    )
+    shape = args.batch_size, args.context, args.steps, args.prefill
+    _print(measure(args.model, options, *shape, [(n, args.new_tokens) for n in args.cached]), args)
 
 
 def _speculation(args: argparse.Namespace) -> None:

@@ -68,7 +68,7 @@ class LocalExecutor:
         longest = limits.max_seq_len + limits.extra_tokens(limits.max_seq_len, spec.page_size)
         vocab_size = decoder.vocab_size if decoder.is_last else 1
         self.sampler = Sampler(kernels, rows, vocab_size, self.device)
-        shape, topology, self.lanes = _attention_shape(decoder), settings.topology, None
+        shape, topology, self.lanes = attention_shape(decoder), settings.topology, None
         if topology.domains > 1 and shape:
             self.lanes = DomainLanes(arena, shape, topology.bound, topology.forced_batch)
         self._workspace = Workspace(
@@ -244,7 +244,7 @@ class LocalExecutor:
         return scores
 
 
-def _attention_shape(decoder: Decoder) -> AttentionShape | None:
+def attention_shape(decoder: Decoder) -> AttentionShape | None:
     for layer in decoder.modules():
         if isinstance(layer, Attention | LatentAttention):
             keys, values, *_ = layer.cache_arrays()

@@ -82,7 +82,7 @@ def start_executor(
             loader.load_weights(decoder, found)
         arena = Arena(spec, device, site.total_bytes, domains, settings.topology.bound)
         on_failure.callback(arena.close)
-        sparse = _sparse(options, device)
+        sparse = sparse_for(options, device)
         executor = LocalExecutor(decoder, kernels_for(device), arena, settings, sparse, links)
         on_failure.callback(executor.close)
         if folder:
@@ -96,7 +96,7 @@ def start_executor(
     return executor
 
 
-def _sparse(options: Options, device: torch.device) -> SkipSoftmax | Rocket | None:
+def sparse_for(options: Options, device: torch.device) -> SkipSoftmax | Rocket | None:
     if rocket := RocketSettings.of(options):
         return Rocket(rocket)
     if options.sparse_attention != "skip_softmax":

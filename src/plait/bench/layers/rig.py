@@ -20,9 +20,9 @@ from plait.layers.base import Step
 from plait.layers.shards import Alone, Pooled
 from plait.models.loader import load_dummy_weights
 from plait.runtime.arena import Arena
-from plait.runtime.executor import _attention_shape
+from plait.runtime.executor import attention_shape
 from plait.runtime.lanes import DomainLanes
-from plait.runtime.loading import _sparse
+from plait.runtime.loading import sparse_for
 from plait.runtime.transfer import upload
 
 # Random layers make hidden states alike. Inputs this large keep tokens apart, and so their experts.
@@ -49,8 +49,8 @@ class Rig:
         self.decoder.allocate(self.device, longest)
         load_dummy_weights(self.decoder)
         self.decoder.bind_cache(arena.arrays)
-        self._sparse = _sparse(part.options, self.device)
-        self._shape, topology = _attention_shape(self.decoder), self._settings.topology
+        self._sparse = sparse_for(part.options, self.device)
+        self._shape, topology = attention_shape(self.decoder), self._settings.topology
         self._lanes = None
         if topology.domains > 1 and self._shape:
             self._lanes = DomainLanes(arena, self._shape, topology.bound, topology.forced_batch)

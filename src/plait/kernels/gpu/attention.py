@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from plait.kernels.gpu.matmul import dot, padded
-from plait.kernels.gpu.overlap import await_inputs, early, let_next_start
+from plait.kernels.gpu.overlap import await_inputs, early
 from plait.kernels.gpu.screening import bars_for, needed_tiles, own_list, query_block
 from plait.kernels.gpu.selection import decode_selected
 from plait.kernels.gpu.softmax import fold, run_splits, split_span
@@ -23,6 +23,7 @@ from plait.kernels.layout import (
 
 # Of keys, in one stage of a decode's pipeline. Looking up a page takes a stage too, so these many
 # stages hold three, two and one tiles: as many as leave room for that many programs.
+TUNE = [False, 3]
 _TILE_BYTES = 16 << 10
 _STAGES_BY_PROGRAMS = {2: 7, 3: 5, 4: 3}
 
@@ -96,7 +97,6 @@ def _decode_splits(
         begin, end, bars_for(log_factor, length, real), tiles, True, False, KV_HEADS * SIZE, SIZE,
         PAGE, TILE,
     )  # fmt: skip
-    let_next_start()
     total /= weight[:, None]
     if row >= 0:
         tl.store(partials + (row * HEADS + heads[:, None]) * SIZE + columns, total, inside)
@@ -180,16 +180,16 @@ def paged_attention(
         skips = (skipping.tiles, _log2(skipping.decode)) if skipping else (None, 0.0)
         own_tile = tile if skipping else min(tile, max(16, _TILE_BYTES // block // query.itemsize))
         programs, processors = layout.num_decodes * kv_heads, count_processors(query.device)
-        per_processor = (
-            3 if programs <= processors else programs_per_processor(programs, processors)
-        )
+        per_processor = programs_per_processor(programs, processors)
+        if programs <= processors and not layout.lanes:
+            per_processor = TUNE[1]
         stages = 3 if skipping or wide else _STAGES_BY_PROGRAMS[per_processor]
 
         def attend(splits: Tensor, *results: Tensor) -> None:
             _decode_splits[(len(splits) * kv_heads,)](
                 splits, *results, query, *pages, gate, out, *where, *skips, *strides,
                 *gate_strides, *shape[:-1], own_tile, padded(heads // kv_heads), block,
-                num_warps=4, num_stages=stages, **({} if layout.lanes else early()),
+                num_warps=4, num_stages=stages, **({} if layout.lanes or not TUNE[0] else early()),
             )  # fmt: skip
 
         run_splits(attend, gate, out, layout)

@@ -7,7 +7,7 @@ from torch import Tensor
 from plait.kernels.gpu.overlap import begin_short, early
 from plait.kernels.layout import PIECE_TOKENS, Layout
 
-BLOCK_TOKENS = 16
+_BLOCK_TOKENS = 8
 
 
 @triton.jit
@@ -157,9 +157,9 @@ def causal_conv(
             block, layout.width, num_warps=1, **early(),
         )  # fmt: skip
     if layout.num_prefills:
-        _prefill[blocks, PIECE_TOKENS // BLOCK_TOKENS, len(layout.pieces)](
+        _prefill[blocks, PIECE_TOKENS // _BLOCK_TOKENS, len(layout.pieces)](
             x, taps, bias, states, out, layout.sources, layout.token_offsets, layout.pieces,
-            layout.num_decodes, *shape, silu, BLOCK_TOKENS, block, num_warps=1,
+            layout.num_decodes, *shape, silu, _BLOCK_TOKENS, block, num_warps=1,
         )  # fmt: skip
         _finish_prefill[layout.num_prefills, blocks](
             x, states, layout.sources, layout.targets, layout.token_offsets, layout.num_decodes,

@@ -11,7 +11,8 @@ from plait.kernels.gpu.recurrence import softplus, step_rows, taken_in
 from plait.kernels.interface import DeltaGates
 from plait.kernels.layout import PIECE_TOKENS, Layout
 
-TUNE = [32, 4, 3, 4, None]
+# For `_prepare`: three programs then share a multiprocessor, and hide each other's waits.
+_MAX_REGISTERS = 168
 
 
 @triton.jit
@@ -189,19 +190,19 @@ def gated_delta_rule(
         )  # fmt: skip
     if layout.num_prefills:
         num_pieces, wide = len(layout.pieces), value.dtype == torch.float32
-        block_value = min(TUNE[0], padded(value_size))
+        block_value = min(32, padded(value_size))
         mixers = value.new_empty(tokens, heads, PIECE_TOKENS)
         solvers = torch.empty_like(mixers, dtype=torch.float32 if wide else torch.float16)
         scales = value.new_empty(num_pieces, heads, 4, PIECE_TOKENS, dtype=torch.float32)
         _prepare[(num_pieces * heads,)](
             query, key, *gates, solvers, mixers, scales, layout.pieces, token_stride, gate_stride,
-            key_heads, heads, key_size, block_key, PIECE_TOKENS, num_warps=16 if wide else TUNE[3],
-            maxnreg=TUNE[4],
+            key_heads, heads, key_size, block_key, PIECE_TOKENS, num_warps=16 if wide else 4,
+            maxnreg=None if wide else _MAX_REGISTERS,
         )  # fmt: skip
         _scan[triton.cdiv(value_size, block_value), heads, layout.num_prefills](
             query, key, value, solvers, mixers, scales, states, out, layout.sources,
             layout.targets, layout.piece_offsets, layout.pieces, layout.num_decodes, token_stride,
             states.stride(0), *shape, block_value, PIECE_TOKENS,
-            num_warps=8 if wide else TUNE[1], num_stages=1 if wide else TUNE[2],
+            num_warps=8 if wide else 4, num_stages=1 if wide else 3,
         )  # fmt: skip
     return out
