@@ -37,8 +37,8 @@ async def call(session, url, body=None, **headers):
 
 
 def completion(prompt, count):
-    fields = dict(temperature=0, ignore_eos=True, return_token_ids=True)
-    return fields | dict(prompt=prompt, max_tokens=count)
+    fields = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    return fields | {"prompt": prompt, "max_tokens": count}
 
 
 def start_workers(stack, model, *options):
@@ -157,7 +157,7 @@ if __name__ == "__main__":
         "--policies", type=lambda text: text.split(","), default="conversation,round-robin"
     )
     parser.add_argument("--transport", choices=["tcp", "nixl"], default="tcp")
-    sizes = dict(conversations=32, turns=40, turn_tokens=200, reply_tokens=8)
-    for name, default in (sizes | dict(prompt_tokens=32768, repeats=3)).items():
+    sizes = {"conversations": 32, "turns": 40, "turn_tokens": 200, "reply_tokens": 8}
+    for name, default in (sizes | {"prompt_tokens": 32768, "repeats": 3}).items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=positive, default=default)
     print(tabulate(*asyncio.run(measure(parser.parse_args())), "github", floatfmt=".1f"))

@@ -149,7 +149,12 @@ def serving(model, _):
             compiled = sorted(file.stem for file in kernels.rglob("*.cubin"))
         os.environ["TRITON_CACHE_DIR"] = str(usual)
     ratio = reusing["output_tokens_per_s"] / without["output_tokens_per_s"]
-    report = dict(reusing=reusing, without=without, start_seconds=start_seconds, compiled=compiled)
+    report = {
+        "reusing": reusing,
+        "without": without,
+        "start_seconds": start_seconds,
+        "compiled": compiled,
+    }
     return report, [
         Figure("chat throughput / without reuse", ratio, 3, False),
         Figure("second start, seconds", start_seconds, 30),

@@ -8,7 +8,7 @@ import transformers as hf
 
 from plait import RequestError, SamplingParams
 from plait.kernels import reference
-from plait.runtime.sampler import Sampler
+from plait.runtime.sampler import Sampler, largest
 from plait.scheduler.plan import Admission
 from plait.scheduler.request import Sampling
 from support.engines import GPU, expected_logits, greedy, tokens
@@ -122,3 +122,12 @@ def test_a_bad_setting_is_named(start, tiny, setting):
         params = SamplingParams(**setting)
         start(tiny("llama"), cuda_graphs=False).generate([1], params)
     assert caught.value.param == name
+
+
+@pytest.mark.parametrize("count", [1, 20, 500])
+def test_the_best_scores_of_a_large_vocabulary(count):
+    scores = torch.randn(5, 20_011, generator=torch.Generator().manual_seed(0)).bfloat16()
+    # All in one block, all past the last whole block, and fewer than are asked for.
+    scores[1, 256:300], scores[3, -30:], scores[4, 3:] = 9, 9, -torch.inf
+    rows = torch.tensor([0, 1, 3, 4])
+    assert torch.equal(largest(scores, rows, count), scores[rows].topk(count).values)

@@ -92,14 +92,18 @@ def test_latent_attention(dtype, shape, page_size):
     [
         (1, 48, 70),
         (19, 400, 36),
+        (40, 64, 36),
         pytest.param((1, 4096, 12352), marks=real_size),
         pytest.param((16, 12288, 4096), marks=real_size),
         pytest.param((64, 4096, 24576), marks=real_size),
+        pytest.param((20, 4096, 4096), marks=real_size),
+        pytest.param((64, 4096, 4096), marks=real_size),
         pytest.param((33, 2688, 10304), marks=real_size),
     ],
     ids=str,
 )
-def test_projections_of_a_few_tokens(shape):
+def test_projections_of_a_few_tokens(shape, monkeypatch):
+    monkeypatch.setattr(gpu.projection, "_MIN_OUTPUTS", 1)
     dtype, (count, inputs, outputs) = DTYPES[-1], shape
     case = Case(dtype, [1], [])
     x, weight = case.random(count, inputs), case.matrices(outputs, inputs).values

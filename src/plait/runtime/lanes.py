@@ -13,7 +13,7 @@ from plait.runtime.arena import Arena
 
 # Measured with `plait bench attention`: from these on, forking and joining cost under 3%.
 MIN_FORK_BATCH = 16
-MIN_FORK_BYTES = 512 << 20
+MIN_FORK_BYTES = 1 << 30
 # The join waits for the busiest domain.
 _MAX_IMBALANCE = 1.1
 

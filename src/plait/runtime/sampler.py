@@ -33,6 +33,7 @@ _SETTINGS = np.dtype(
 )
 # In a row of `_uses`: bit 0 marks a prompt token, and the rest counts uses in the reply.
 _IN_PROMPT, _IN_REPLY = 1, 2
+_BLOCK = 128
 
 
 def _noise_keys(seeds: NDArray[np.uint64], positions: Ints) -> Ints:
@@ -215,10 +216,21 @@ def _masked(scores: Tensor, rows: Tensor, allowed: Tensor) -> Tensor:
     return scores.index_copy(0, rows, own)
 
 
+def largest(scores: Tensor, rows: Tensor, count: int) -> Tensor:
+    """The `count` best of each of `rows`. They lie in the blocks with the best maxima."""
+    blocks = scores.shape[1] // _BLOCK
+    if 4 * count > blocks:
+        return scores[rows].topk(count).values
+    body, rest = scores.tensor_split([blocks * _BLOCK], dim=1)
+    body = body.unflatten(1, (blocks, _BLOCK))
+    chosen = body.amax(2)[rows].topk(count, sorted=False).indices
+    return torch.cat([body[rows[:, None], chosen].flatten(1), rest[rows]], 1).topk(count).values
+
+
 def _nucleus_floors(scores: Tensor, widest: int, sent: dict[str, Tensor]) -> Tensor:
     """The lowest score that top-k and then top-p let through, for the rows that use either."""
     cut = sent["cut"]
-    best = scores[cut].topk(widest).values.float()
+    best = largest(scores, cut.long(), widest).float()
     outside = torch.arange(widest, device=scores.device) >= sent["top_k"][:, None]
     scaled = (best - best[:, :1]) / sent["temperature"][cut, None]
     shares = scaled.masked_fill_(outside, -torch.inf).softmax(dim=1)

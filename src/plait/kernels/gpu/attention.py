@@ -22,8 +22,8 @@ from plait.kernels.layout import (
 )
 
 # Of keys, in one stage of a decode's pipeline. Looking up a page takes a stage too, so these many
-# stages hold three, two and one tiles: as many as leave room for that many programs.
-TUNE = [False, 3]
+# stages hold three, two and one tiles: as many as leave room for just that many programs.
+# With room for more, some multiprocessors would get more than their share.
 _TILE_BYTES = 16 << 10
 _STAGES_BY_PROGRAMS = {2: 7, 3: 5, 4: 3}
 
@@ -181,15 +181,13 @@ def paged_attention(
         own_tile = tile if skipping else min(tile, max(16, _TILE_BYTES // block // query.itemsize))
         programs, processors = layout.num_decodes * kv_heads, count_processors(query.device)
         per_processor = programs_per_processor(programs, processors)
-        if programs <= processors and not layout.lanes:
-            per_processor = TUNE[1]
         stages = 3 if skipping or wide else _STAGES_BY_PROGRAMS[per_processor]
 
         def attend(splits: Tensor, *results: Tensor) -> None:
             _decode_splits[(len(splits) * kv_heads,)](
                 splits, *results, query, *pages, gate, out, *where, *skips, *strides,
                 *gate_strides, *shape[:-1], own_tile, padded(heads // kv_heads), block,
-                num_warps=4, num_stages=stages, **({} if layout.lanes or not TUNE[0] else early()),
+                num_warps=4, num_stages=stages, **({} if layout.lanes else early()),
             )  # fmt: skip
 
         run_splits(attend, gate, out, layout)

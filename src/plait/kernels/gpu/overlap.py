@@ -1,7 +1,7 @@
 """Lets a kernel start while the one before it ends: Hopper's programmatic dependent launch.
 
 A decode step is hundreds of kernels of a few microseconds, and memory idles between them. A kernel
-that is launched `early()` must call `await_inputs` before it reads or writes anything but weights.
+that is launched `early()` must call `await_inputs` before it reads or writes anything.
 """
 
 from functools import cache
@@ -39,13 +39,3 @@ def begin_short():
     """The first line of a kernel that is too short to keep memory busy by itself."""
     let_next_start()
     await_inputs()
-
-
-@triton.jit
-def prefetch(starts, BYTES: tl.constexpr):
-    """Start reading into L2 from each of `starts`, which lie on 16-byte edges."""
-    if _COMPILED and target_info.cuda_capability_geq(9):
-        tl.inline_asm_elementwise(
-            "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
-            "=r,l,r", [starts, tl.full(starts.shape, BYTES, tl.int32)], tl.int32, False, 1,
-        )  # fmt: skip
