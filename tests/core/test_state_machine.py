@@ -9,12 +9,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from plait.cache import Policy, Split
+from plait.cache.ops import Peer
 from plait.errors import ConfigError, RequestError
 from plait.scheduler.limits import Pruning
 from plait.scheduler.request import Request, Sampling
 from support.hash_executor import CHUNK_BYTES, KV, PAGE, STATE, VOCAB, HashedEngine
 
 TOKEN = st.integers(0, VOCAB - 1)
+PEERS = [Peer("scripted", ("", 0), (), max_local_tokens) for max_local_tokens in (0, 6)]
 
 
 class Serving(RuleBasedStateMachine):
@@ -28,18 +30,23 @@ class Serving(RuleBasedStateMachine):
         domains=st.sampled_from([1, 1, 2, 3]),
         split=st.sampled_from([None, None, None, Split(0.3, 1, elastic=False)]),
         depth=st.integers(1, 3),
+        stages=st.sampled_from([1, 1, 2, 4]),
+        role=st.sampled_from(["both", "prefill", "decode"]),
+        reuse=st.sampled_from([True] * 7 + [False]),
         host_bytes=st.sampled_from([0, 3000, 50_000]),
         disk_bytes=st.sampled_from([None, 60_000, 10**7]),
         policy=st.sampled_from([Policy(), Policy("lru"), Policy("value", 7, (2, -3))]),
     )
-    def start(self, **settings):
+    def start(self, role, **settings):
+        if not settings["reuse"]:
+            settings |= dict(host_bytes=0, disk_bytes=None)
         if settings["pruning"]:
             settings["batch_tokens"] = max(settings["batch_tokens"], settings["pruning"].window)
         # With more than one, each domain gets half, so that long requests spill.
         settings["chunks"] = settings["chunks"] * max(2, settings["domains"]) // 2
         self.settings, self.engine = settings, HashedEngine(**settings)
         self.engine.executor.late = True
-        self.ids, self.prompts = itertools.count(), {}
+        self.ids, self.prompts, self.role = itertools.count(), {}, role
 
     @rule(
         data=st.data(),
@@ -50,8 +57,9 @@ class Serving(RuleBasedStateMachine):
         stop_ids=st.lists(TOKEN, max_size=1),
         hints=st.lists(st.integers(10, 60), max_size=3),
         salt=st.sampled_from(["", "", "", "tenant"]),
+        peer=st.sampled_from([*PEERS, PEERS[0], None]),
     )
-    def add(self, data, new, cut, copies, max_tokens, stop_ids, hints, salt):
+    def add(self, data, new, cut, copies, max_tokens, stop_ids, hints, salt, peer):
         """Continue, repeat or branch from an earlier conversation."""
         earlier = [prompt + self.engine.replies[key] for key, prompt in self.prompts.items()]
         prefix = data.draw(st.sampled_from([*earlier[::-1], []]))[:cut]
@@ -62,11 +70,15 @@ class Serving(RuleBasedStateMachine):
             request = Request(
                 request_id, np.array(prompt, np.int32), max_tokens, sampling, salt, tuple(hints)
             )
+            if self.role == "decode":
+                request = replace(request, peer=peer)
+            elif self.role == "prefill" and peer and len(prompt) > 1:
+                request = replace(request, max_tokens=1, export=request_id + 1)
             try:
                 self.engine.add(replace(request, group=group))
                 self.prompts[request_id] = prompt
             except RequestError:
-                cache, computed = self.engine.cache, len(prompt) + max_tokens - 1
+                cache, computed = self.engine.cache, len(prompt) + request.max_tokens - 1
                 computed += self.engine.scheduler.limits.extra_tokens(computed, PAGE)
                 assert cache.bytes_for(computed) > cache.memory.budget_bytes
 
@@ -94,6 +106,16 @@ class Serving(RuleBasedStateMachine):
     @rule(count=st.integers(1, 6), fail=st.sampled_from([False, False, True]))
     def let_transfers_run(self, count, fail):
         self.engine.executor.run_transfers(count, fail)
+
+    @precondition(lambda self: self.engine.executor.with_peers)
+    @rule(count=st.integers(1, 4), fail=st.sampled_from([False, False, True]))
+    def let_peers_answer(self, count, fail):
+        self.engine.let_peers_answer(count, fail)
+
+    @precondition(lambda self: self.engine.orders)
+    @rule(data=st.data())
+    def give_up_an_order(self, data):
+        self.engine.hang_up(data.draw(st.sampled_from(sorted(self.engine.orders))))
 
     @rule(tier=st.sampled_from(["device", "device", "host", "disk"]), chunks=st.integers(0, 70))
     def resize(self, tier, chunks):
@@ -137,9 +159,10 @@ class Serving(RuleBasedStateMachine):
     def teardown(self):
         if hasattr(self, "engine"):
             self.engine.finish()
+            assert self.settings["reuse"] or self.engine.cache.memory.used_bytes == 0
             self.engine.clear_cache()
             assert self.engine.cache.memory.used_bytes == 0
-            assert not self.engine.executor.stores["host"]
+            assert not self.engine.executor.stores["host"] and not self.engine.executor.with_peers
             assert not self.engine.cache._demand.rates.claims.any()
 
 

@@ -66,6 +66,9 @@ class HashExecutor:
         self.records, self.queued, self.reports = {}, [], []
         self.late = False
         """Transfers wait for `run_transfers`, unless the engine has nothing else to do."""
+        self.pipelined, self.waits = False, 0
+        self.with_peers, self.withdrawn, self.exports = [], set(), {}
+        """No wait ends a transfer with a peer, which may be frozen: only `answer` does."""
 
     def is_mapped(self, kind, slot):
         domain, place = divmod(slot - 1, SPAN)
@@ -75,7 +78,53 @@ class HashExecutor:
         if wait_seconds or not self.late:
             self.run_transfers()
         reports, self.reports = self.reports, []
+        self.waits = self.waits + 1 if wait_seconds >= 1 and not reports else 0
+        assert self.waits < 100, "the engine is waiting for a peer"
         return reports
+
+    def answer(self, op, fail=False):
+        """End a fetch, or an offer that was withdrawn. A failure leaves rubbish behind."""
+        self.with_peers = [other for other in self.with_peers if other is not op]
+        errand = op.errand
+        if op.target == "peer":
+            assert errand.ticket in self.withdrawn
+            self.read_offer(op)
+            self.reports.append(Transferred(op.id))
+            return
+        hashes = prefix_hashes(errand.salt, errand.tokens[: errand.length])
+        for kind, slot, offset, at in self._cells(op.pages, op.states[1], errand.length):
+            assert self.is_mapped(kind, slot)
+            self.slots[kind].setdefault(slot, {})[offset] = None if fail else hashes[at]
+        failed, reuse = frozenset([errand.ticket] * fail), (0, 0, 0, errand.length + 1, 0, 0)
+        self.reports.append(Transferred(op.id, failed, () if fail else reuse))
+
+    def read_offer(self, op):
+        request = self.exports[op.errand.ticket]
+        hashes = prefix_hashes(request.salt, request.prompt)
+        for kind, slot, offset, at in self._cells(op.pages[::-1], op.states[0], op.errand.length):
+            assert self.slots[kind][slot][offset] == hashes[at]
+
+    def collect(self, ticket):
+        """Read what is on offer, as a decode worker would. Returns whether that is everything."""
+        offers = [op for op in self.with_peers if op.errand.ticket == ticket]
+        for op in offers:
+            self.read_offer(op)
+        if not (offers and offers[-1].errand.reuse):
+            return False
+        length, spec = len(self.exports[ticket].prompt) - 1, self.spec
+        pages = [index for op in offers for index in op.pages[1].tolist()]
+        assert pages == list(range(spec.pages_for(length) * bool(spec.kv_bytes_per_token)))
+        assert offers[-1].errand.length == length
+        assert offers[-1].states.shape[1] == bool(spec.state_bytes)
+        return True
+
+    def _cells(self, pages, states, length):
+        """Each with the length of the prefix that it stands for."""
+        for index, slot in pages.T.tolist():
+            for at in range(index * PAGE, min(length, (index + 1) * PAGE)):
+                yield Kind.PAGE, slot, at % PAGE, at + 1
+        for slot in states.tolist():
+            yield Kind.STATE, slot, 0, length
 
     def run_transfers(self, count=None, fail=False):
         """Bytes move only now, so a slot that was given away too early shows."""
@@ -114,7 +163,12 @@ class HashExecutor:
 
     def apply(self, ops):
         for op in ops:
-            if isinstance(op, Transfer | Discard):
+            if isinstance(op, Discard) and op.tier == "peer":
+                self.withdrawn.update(op.keys)
+            elif isinstance(op, Transfer) and op.errand:
+                assert op.errand.ticket not in self.withdrawn, "nobody would ever end it"
+                self.with_peers.append(op)
+            elif isinstance(op, Transfer | Discard):
                 self.queued.append(op)
             elif isinstance(op, Copy | Partition):
                 self._apply(op)
@@ -137,6 +191,9 @@ class HashExecutor:
             (history, stop_ids), own_id = self.rows[row], plan.request_ids[index]
             if index >= plan.num_decodes:
                 assert [next(given) for _ in range(start, end)] == history[start:end]
+            elif self.pipelined:
+                # The first stage sees nothing sampled: neither the token, nor that it is a stop.
+                assert plan.last_tokens[index] == history[start] and row not in self.stopped
             drafts = plan.drafts[index].tolist() if plan.width > 1 else []
             hashes = prefix_hashes(self.salts[max(own_id, -2 - own_id)], history[:end] + drafts)
             drawn = [next_token(one) for one in hashes[-1 - len(drafts) :]]
@@ -200,7 +257,7 @@ class HashExecutor:
             assert all(self.is_mapped(op.kind, slot) for slot in (*op.sources, *op.targets))
             for source, target in zip(op.sources.tolist(), op.targets.tolist(), strict=True):
                 slots[target] = dict(slots.get(source, {}))
-                for moving in self.queued if op.is_move else ():
+                for moving in self.queued + self.with_peers if op.is_move else ():
                     if isinstance(moving, Transfer) and "device" in (moving.source, moving.target):
                         own = (moving.pages, moving.states)[op.kind][int(moving.target == "device")]
                         own[own == source] = target
@@ -228,22 +285,47 @@ class HashedEngine(Engine):
         drafts=0,
         pruning=None,
         domains=1,
+        stages=1,
         **cache_options,
     ):
         spec = CacheSpec(arrays, PAGE)
         cache_options["domains"] = Domains(domains, (SPAN, SPAN))
         cache = CacheManager(spec, chunks * CHUNK_BYTES, CHUNK_BYTES, **cache_options)
         speculation = Speculation(drafts, _mostly_right, 0.02, 0) if drafts else None
-        scheduler = Scheduler(cache, Limits(rows, batch_tokens, 4096, pruning), speculation)
-        super().__init__(scheduler, HashExecutor(spec), depth)
-        self.executor.pruning = pruning
+        limits = Limits(rows, batch_tokens, 4096, pruning, stages)
+        super().__init__(
+            Scheduler(cache, limits, speculation), HashExecutor(spec), depth + stages - 1
+        )
+        self.executor.pruning, self.executor.pipelined = pruning, stages > 1
         self.open, self.replies, self.reuse = {}, {}, {}
+        self.orders = {}
+        """The request of each ticket that a decode worker still waits for."""
 
     def add(self, request):
         length = self.scheduler.capacity.max_length(len(request.prompt), request.max_tokens)
         self.scheduler.add(request)
         self.executor.salts[request.id] = request.salt
+        if request.export:
+            self.executor.exports[request.export], self.orders[request.export] = request, request.id
+            self.replies[request.id] = []
+            return
         self.open[request.id], self.replies[request.id] = expected_reply(request, length), []
+
+    def hang_up(self, ticket):
+        self.withdraw(self.orders.pop(ticket), ticket)
+
+    def let_peers_answer(self, count=None, fail=False):
+        executor = self.executor
+        for ticket in list(self.orders)[:count]:
+            if ticket in executor.withdrawn or executor.collect(ticket):
+                self.hang_up(ticket)
+        due = [
+            op
+            for op in executor.with_peers
+            if op.source == "peer" or op.errand.ticket in executor.withdrawn
+        ]
+        for op in due[:count]:
+            executor.answer(op, fail)
 
     def abort(self, request_id):
         self.scheduler.abort(request_id)
@@ -274,8 +356,9 @@ class HashedEngine(Engine):
 
     def finish(self):
         for _ in range(50_000):
-            if not self.busy:
+            if not (self.busy or self.orders):
                 break
             self.step()
-        assert not self.open, "a request never finished"
+            self.let_peers_answer()
+        assert not self.open and not self.orders, "a request never finished"
         assert self.cache.memory.active_bytes == 0

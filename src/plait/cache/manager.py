@@ -295,8 +295,9 @@ class CacheManager:
         self.tiers.flush()
 
     def usage(self) -> dict[str, dict[str, int]]:
-        """Bytes by tier. Active bytes are held by a lease; cached bytes can be evicted."""
-        held = (len(np.unique(np.concatenate(ids))) for ids in self._held_by_leases())
+        """Bytes by tier. Active bytes are held by a lease or for a peer; the rest can be evicted."""
+        by_kind = zip(self._held_by_leases(), *self.tiers.exchange.held, strict=True)
+        held = (len(np.unique(np.concatenate([*own, *moving]))) for own, *moving in by_kind)
         return self.tiers.usage(sum(self.memory.room.bytes_of(*held)))
 
     def domain_usage(self) -> list[dict[str, int]]:
