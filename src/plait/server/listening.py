@@ -1,12 +1,13 @@
 """Binds the port, runs an app on it, and drains it on a signal."""
 
 import asyncio
+import contextlib
 import gc
 import ipaddress
 import logging
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from types import FrameType
 
 import uvicorn
@@ -42,14 +43,20 @@ class DrainingServer(uvicorn.Server):
     """After `drain_seconds`, `end_requests` must give each remaining request a proper error."""
 
     def __init__(
-        self, app: ASGIApp, drain_seconds: float, end_requests: Callable[[], None]
+        self,
+        app: ASGIApp,
+        drain_seconds: float,
+        end_requests: Callable[[], None],
+        other_work: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
+        """`other_work` waits for what did not come over HTTP, which gets the same time."""
         super().__init__(
             uvicorn.Config(
                 app, log_level="warning", timeout_keep_alive=_KEEP_ALIVE_SECONDS, ws="none"
             )
         )
         self._drain_seconds, self._end_requests = drain_seconds, end_requests
+        self._other_work = other_work
 
     def run_on(self, listener: socket.socket, name: str, *, has_key: bool) -> None:
         address, port = listener.getsockname()[:2]
@@ -72,4 +79,8 @@ class DrainingServer(uvicorn.Server):
         deadline = asyncio.get_running_loop().call_later(self._drain_seconds, self._end_requests)
         self.config.timeout_graceful_shutdown = int(self._drain_seconds) + 3
         await super().shutdown(sockets)
+        if self._other_work:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline.when()):
+                    await self._other_work()
         deadline.cancel()

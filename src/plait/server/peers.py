@@ -30,6 +30,8 @@ CARD_PATH = "/v1/peers/card"
 # A worker that restarts has new ports.
 _FRESH_SECONDS = 1
 _CONTACT_SECONDS = 3
+# What a request waits for a worker that failed its last contact. A frozen one takes the full time.
+_RETRY_SECONDS = 0.2
 _MAX_CARD_BYTES = 1 << 20
 
 
@@ -54,7 +56,7 @@ class PeerList:
         self._options, self._terms = options, terms_of(options, identity)
         self._urls = self._configured = configured_peers(options)
         self._contacts: dict[str, tuple[float, asyncio.Task[Peer | str]]] = {}
-        self._admitted: dict[str, Peer] = {}
+        self._admitted: set[str] = set()
         self._complaints: dict[str, str] = {}
         self._turns = itertools.count()
 
@@ -86,7 +88,8 @@ class PeerList:
                     "prefill workers to this one with --prefill.",
                 )
             self._urls = urls
-            for known in (self._contacts, self._admitted, self._complaints):
+            self._admitted &= set(urls)
+            for known in (self._contacts, self._complaints):
                 for url in known.keys() - urls:
                     del known[url]
         found = await asyncio.gather(*map(self._contact, urls))
@@ -96,43 +99,49 @@ class PeerList:
     async def choose(self, headers: Headers, conversation: str | None) -> Peer | None:
         """None leaves the prompt to this worker."""
         url, most = headers.get(names.PREFILL), headers.get(names.LOCAL_PREFILL, "0")
-        if url is None and self._configured:
-            turn = (
-                zlib.crc32(conversation.encode(errors="replace"))
-                if conversation
-                else next(self._turns)
-            )
-            url = self._configured[turn % len(self._configured)]
-        if url is None or isinstance(peer := await self._contact(url), str):
-            return None
-        return replace(
-            peer, max_local_tokens=int(most[:9]) if most.isascii() and most.isdigit() else 0
-        )
+        max_local_tokens = int(most[:9]) if most.isascii() and most.isdigit() else 0
+        for one in self._in_turn(conversation) if url is None else [url]:
+            if isinstance(peer := await self._contact(one, hurried=True), Peer):
+                return replace(peer, max_local_tokens=max_local_tokens)
+        return None
 
-    async def _contact(self, url: str) -> Peer | str:
+    def _in_turn(self, conversation: str | None) -> list[str]:
+        """All of `--prefill`, from the one whose turn or conversation it is."""
+        if not (urls := self._configured):
+            return []
+        turn = (
+            zlib.crc32(conversation.encode(errors="replace")) if conversation else next(self._turns)
+        )
+        return urls[turn % len(urls) :] + urls[: turn % len(urls)]
+
+    async def _contact(self, url: str, *, hurried: bool = False) -> Peer | str:
         """The worker, or why it cannot be used."""
         if url not in self._urls:
             return "it is not on this worker's list"
         since, task = self._contacts.get(url, (0.0, None))
         if task is None or (task.done() and time.monotonic() - since > _FRESH_SECONDS):
-            task = asyncio.create_task(self._look_up(url))
-            self._contacts[url] = time.monotonic(), task
+            since, task = time.monotonic(), asyncio.create_task(self._look_up(url))
+            self._contacts[url] = since, task
+        if hurried and not task.done() and (why := self._complaints.get(url)):
+            await asyncio.wait([task], timeout=max(0, since + _RETRY_SECONDS - time.monotonic()))
+            if not task.done():
+                return why
         return await asyncio.shield(task)
 
     async def _look_up(self, url: str) -> Peer | str:
         try:
             peer = await self._read_card(url)
-            if self._admitted.get(url) != peer:
-                await asyncio.to_thread(self._greet, peer)
+            # Every time: the card comes from the front, which answers even if the engine is frozen.
+            await asyncio.to_thread(self._greet, peer)
         except (PeerError, OSError, aiohttp.ClientError, msgspec.DecodeError) as error:
             why = str(error) or "it did not answer in time"
-            self._admitted.pop(url, None)
+            self._admitted.discard(url)
             if self._complaints.get(url) != why:
                 logger.warning("Not using the prefill worker %s: %s.", url, why)
             self._complaints[url] = why
             return why
         self._complaints.pop(url, None)
-        self._admitted[url] = peer
+        self._admitted.add(url)
         return peer
 
     async def _read_card(self, url: str) -> Peer:

@@ -1,10 +1,14 @@
 """Starts the engine and the HTTP server, and stops both."""
 
+import asyncio
+import contextlib
 import logging
+from functools import partial
 
 import msgspec
 
 from plait.config.options import Options
+from plait.errors import EngineDeadError
 from plait.frontend.async_llm import AsyncLLM
 from plait.runtime.ranks.torchrun import follow_if_launched
 from plait.server.app import make_app
@@ -12,6 +16,8 @@ from plait.server.listening import DrainingServer, bind
 from plait.server.peers import configured_peers
 
 logger = logging.getLogger("plait")
+
+_POLL_SECONDS = 0.05
 
 
 def serve(model: str, options: Options) -> None:
@@ -25,5 +31,16 @@ def serve(model: str, options: Options) -> None:
         for line in llm.maker.info.summary:
             logger.info(line)
         name = options.served_model_name or model
-        server = DrainingServer(make_app(llm, name), options.drain_seconds, llm.stop)
+        orders = partial(_finish_orders, llm) if options.role == "prefill" else None
+        server = DrainingServer(make_app(llm, name), options.drain_seconds, llm.stop, orders)
         server.run_on(listener, name, has_key=bool(options.api_key))
+
+
+async def _finish_orders(llm: AsyncLLM) -> None:
+    """Decode workers order from the engine itself, so the front has no connection to wait for."""
+    with contextlib.suppress(EngineDeadError):
+        while True:
+            stats = await llm.cache_stats()
+            if not (stats["waiting_requests"] or stats["running_requests"] or stats["transfers"]):
+                return
+            await asyncio.sleep(_POLL_SECONDS)

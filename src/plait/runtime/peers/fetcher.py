@@ -18,7 +18,7 @@ from plait.runtime.peers.layouts import find_sources
 from plait.runtime.peers.packing import Packer
 from plait.runtime.peers.protocol import Batch, Line, PeerError, Piece, Terms
 from plait.runtime.peers.transports import Tcp
-from plait.runtime.stores.mover import Mover, Wait
+from plait.runtime.stores.mover import Mover, Wait, bind_thread
 
 logger = logging.getLogger("plait")
 
@@ -90,6 +90,7 @@ class Fetcher:
             sources = find_sources(layout, self._mover.arena.spec.arrays)
             if not sources.keys() <= set(range(len(addresses))):
                 raise PeerError("it named a rank that it does not have")
+            bind_thread(self._mover.arena.device)
             wait()
             with ThreadPoolExecutor(max(1, len(sources))) as threads:
                 pulls = [

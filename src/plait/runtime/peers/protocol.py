@@ -25,6 +25,8 @@ _MAGIC = b"plait\1"
 _HEADER = struct.Struct("<6sHI")
 _GREETING_BYTES, _MESSAGE_BYTES = 4 << 10, 64 << 20
 _GREETING_SECONDS = 10
+# Where the other side has nothing to compute, this much silence means that it is frozen.
+_SILENCE_SECONDS = 10
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 Runs = tuple[tuple[Count, Count], ...]
@@ -161,8 +163,8 @@ class Line:
     """A connection on which nothing waits past a deadline. Failures are PeerError or OSError."""
 
     def __init__(self, connection: socket.socket, deadline: float) -> None:
-        self._socket, self.deadline, self._limit = connection, deadline, _GREETING_BYTES
-        self.transport = "tcp"
+        self._socket, self.deadline = connection, deadline
+        self.transport, self._greeted = "tcp", False
 
     @classmethod
     def to(cls, address: tuple[str, int], deadline: float) -> "Line":
@@ -175,7 +177,7 @@ class Line:
         self.send(Hello(nonce, proof, terms.identity, terms.transport))
         if not hmac.compare_digest(self.expect(Welcome).proof, terms.proof(b"prefill", nonce)):
             raise PeerError("it does not have this worker's key")
-        self._limit, self.transport = _MESSAGE_BYTES, terms.transport
+        self._greeted, self.transport = True, terms.transport
 
     def admit(self, terms: Terms) -> None:
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -186,7 +188,7 @@ class Line:
             self.send(Refusal(why))
             raise PeerError(why)
         self.send(Welcome(terms.proof(b"prefill", hello.nonce)))
-        self._limit, self.transport = _MESSAGE_BYTES, hello.transport
+        self._greeted, self.transport = True, hello.transport
         self.deadline = time.monotonic() + terms.timeout_seconds
 
     def send(self, message: _Message) -> None:
@@ -194,13 +196,16 @@ class Line:
         self.send_bytes(_HEADER.pack(_MAGIC, VERSION, len(body)) + body)
 
     def send_bytes(self, data: Any) -> None:
-        self._socket.settimeout(self.seconds_left)
-        self._socket.sendall(data)
+        """Gives up on a frozen reader early, since `data` may be a buffer that others need."""
+        left = memoryview(data)
+        while left:
+            self._socket.settimeout(min(self.seconds_left, _SILENCE_SECONDS))
+            left = left[self._socket.send(left) :]
 
     def receive(self) -> Any:
-        self.fill(header := bytearray(_HEADER.size))
+        self.fill(header := bytearray(_HEADER.size), patient=self._greeted)
         magic, version, size = _HEADER.unpack(header)
-        if magic != _MAGIC or size > self._limit:
+        if magic != _MAGIC or size > (_MESSAGE_BYTES if self._greeted else _GREETING_BYTES):
             raise PeerError("it does not speak plait's protocol")
         if version != VERSION:
             raise PeerError(
@@ -220,10 +225,11 @@ class Line:
             raise PeerError(f"it sent {type(message).__name__} in place of {kind.__name__}")
         return message
 
-    def fill(self, buffer: Any) -> None:
-        left = memoryview(buffer)
+    def fill(self, buffer: Any, *, patient: bool = False) -> None:
+        """`patient` is for what may come only after a prefill."""
+        left, most_seconds = memoryview(buffer), math.inf if patient else _SILENCE_SECONDS
         while left:
-            self._socket.settimeout(self.seconds_left)
+            self._socket.settimeout(min(self.seconds_left, most_seconds))
             if not (count := self._socket.recv_into(left)):
                 raise PeerError("it closed the connection")
             left = left[count:]

@@ -26,6 +26,12 @@ Wait = Callable[[], object]
 """Returns once a transfer may touch its slots."""
 
 
+def bind_thread(device: torch.device) -> None:
+    """A new thread is on GPU 0, where its first CUDA call would take memory for a context."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 class Peers(Protocol):
     def start(self, transfer: Transfer, wait: Wait) -> None:
         """Never blocks. It calls `Mover.report` at the end."""
@@ -44,7 +50,7 @@ class _Lane:
     ) -> None:
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._work: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._failures = failures
+        self._device, self._failures = device, failures
         # Not an executor from concurrent.futures: those refuse the flush at interpreter exit.
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -63,6 +69,7 @@ class _Lane:
         self._thread.join()
 
     def _run(self) -> None:
+        bind_thread(self._device)
         with torch.cuda.stream(self.stream) if self.stream else contextlib.nullcontext():
             while work := self._work.get():
                 try:
@@ -142,6 +149,8 @@ class Mover:
         self._reports.put(report)
 
     def new_stream(self) -> "torch.cuda.Stream | None":
+        """For the calling thread, which is bound to the device."""
+        bind_thread(self._device)
         return torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
 
     def max_budget_bytes(self, tier: str, ranks: int) -> int:
