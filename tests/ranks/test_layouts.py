@@ -87,6 +87,29 @@ def test_a_stage_for_every_layer_with_tiers_and_a_restart(tiny, tmp_path):
     assert_matches(model, results)
 
 
+def test_a_pipeline_rank_with_no_recurrent_layer_is_whole(tiny, tmp_path):
+    """It has no state, answers every question, and follows the same snapshot points."""
+    model = tiny("nemotron_h")
+    options = dict(pp_partition=[1, 2, 3], disk_cache=tmp_path, snapshot_interval=50)
+    with RankedLLM(model, **options) as llm:
+        cache, crew = llm.engines[0].cache, llm._engine._ranks.crew
+        first, stateless, _ = (spec.state_bytes for spec in cache.memory.room.ranks)
+        assert first and not stateless
+        results = llm.generate(tokens(150), greedy())
+        for tier in ("device", "host", "disk"):
+            assert llm.resize_cache(tier, "40MiB")["tiers"][tier]["budget_bytes"] == 40 << 20
+        results += llm.generate([tokens(150)[:70], tokens(150)[:120]], greedy())
+        assert [one.num_cached_tokens for one in results] == [0, 50, 100]
+    assert_matches(model, results)
+    assert all(channel._connection.closed for channel in crew._channels)
+    saved = [
+        {path.name: path.stat().st_size for path in tmp_path.glob(f"rank-{rank}/*/*.snapshot")}
+        for rank in (0, 1)
+    ]
+    assert len(saved[0]) >= 3 and saved[0].keys() == saved[1].keys()
+    assert all(saved[0][name] - size == first for name, size in saved[1].items())
+
+
 def test_every_kind_of_parallelism_at_once_with_an_uneven_partition(tiny, tmp_path):
     model = tiny("qwen3_next")
     layout = dict(tp=2, dp=2, pp_partition=[3, 1], speculate="mtp")
@@ -133,9 +156,13 @@ def test_groups_follow_conversations_and_prefixes_and_an_idle_one_takes_no_slot(
         assert [group_of([*tokens(90, seed), 5]) for seed in (1, 3, 0, 2)] == [1, 1, 0, 0]
         assert len({group_of(tokens(9, seed), "chat") for seed in range(4)}) == 1
 
-        ranks = psutil.Process(llm._engine._ranks.crew._process.pid)
+        crew = llm._engine._ranks.crew
+        ranks = psutil.Process(crew._process.pid)
         (other,) = ranks.children()
+        ranks.suspend()
         os.kill(other.pid, signal.SIGKILL)
+        # With no call to find it out: a server's engine exits then, and closes nothing.
+        eventually(lambda: not os.path.exists(crew._folder.name), 30)
         with pytest.raises(EngineDeadError, match="Rank 1 has died"):
             llm.generate(tokens(30), greedy(50))
         eventually(lambda: has_ended(ranks))

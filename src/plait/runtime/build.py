@@ -55,13 +55,13 @@ def start_engine(
     if count_ranks(options) == 1:
         return _start_here(checkpoint, options)
     crew = Crew(checkpoint.name, options)
+    # Already now, or a death just after the start's last question would go unnoticed.
+    crew.on_failure = on_failure or crew.on_failure
     try:
-        started = _start_ranks(crew, checkpoint, options)
+        return _start_ranks(crew, checkpoint, options)
     except BaseException:
         crew.close()
         raise
-    crew.on_failure = on_failure or crew.on_failure
-    return started
 
 
 def build_engine(checkpoint: Checkpoint, options: Options) -> Built:

@@ -33,11 +33,12 @@ class Crew:
         """For each rank, where its reports go."""
         self._lock = threading.Lock()
         self._awaited: dict[tuple[int, type], deque[Future[Any]]] = defaultdict(deque)
-        self._folder = tempfile.TemporaryDirectory(prefix="plait-")
+        self._folder = tempfile.TemporaryDirectory(prefix="plait-", ignore_cleanup_errors=True)
         pairs = [socket.socketpair() for _ in range(1 if launch else self.size)]
         self._sockets = [ours for ours, _ in pairs]
         self._process = start_python("plait.runtime.ranks.rank", [theirs for _, theirs in pairs])
         self._channels: list[Channel] = []
+        self._readers: list[threading.Thread] = []
         try:
             if launch:
                 self._store = launch.store(schedules=True)
@@ -48,7 +49,8 @@ class Crew:
             self.found = [self.expect(rank, messages.Found) for rank in range(self.size)]
             store = None if launch else os.path.join(self._folder.name, "store")
             for rank in range(self.size):
-                threading.Thread(target=self._read, args=(rank,), daemon=True).start()
+                self._readers.append(threading.Thread(target=self._read, args=(rank,), daemon=True))
+                self._readers[-1].start()
                 self.send([rank], messages.Start(rank, model, options, store))
         except BaseException:
             self.close()
@@ -82,9 +84,12 @@ class Crew:
         self.on_failure = lambda _: None
         self._fail(Failure(EngineDeadError.__name__, "The engine was stopped."))
         self._process.wait()
+        for reader in self._readers:
+            reader.join()
         for one in self._sockets:
             one.close()
-        self._folder.cleanup()
+        for channel in self._channels:
+            channel.close()
 
     def _read(self, rank: int) -> None:
         failure = Failure(EngineDeadError.__name__, f"Rank {rank} has died.")
@@ -115,4 +120,5 @@ class Crew:
                 one.shutdown(socket.SHUT_RDWR)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
+        self._folder.cleanup()
         self.on_failure(failure)

@@ -3,12 +3,14 @@
 import gc
 import os
 import queue
+import shutil
 import signal
 import sys
 import threading
 import traceback
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -28,6 +30,7 @@ from plait.runtime.peers.setup import attach
 from plait.runtime.ranks import messages
 from plait.runtime.ranks.links import Links, make_teams
 from plait.runtime.ranks.torchrun import Launch
+from plait.runtime.stores.mover import bind_thread
 from plait.scheduler.plan import Masks
 
 
@@ -38,11 +41,12 @@ class _Rank:
         self._results: queue.SimpleQueue[PendingResult] = queue.SimpleQueue()
         self._reports = False
         """It is the one of its group that sends back what was sampled."""
+        self._store: str | None = None
 
     def run(self, model: str | None) -> None:
-        for work in (self._read, self._send_results):
-            threading.Thread(target=self.guarded, args=(work,), daemon=True).start()
+        self._in_thread(self._read)
         executor = self._start(model)
+        self._in_thread(partial(self._send_results, executor.device))
         gc.freeze()
         while True:
             try:
@@ -64,13 +68,20 @@ class _Rank:
                 traceback.print_exc()
             self._send(failure_of(error))
         finally:
+            if self._store:
+                # The scheduler's process made the folder, but may have been killed.
+                shutil.rmtree(os.path.dirname(self._store), ignore_errors=True)
             os._exit(status)
+
+    def _in_thread(self, work: Callable[[], object]) -> None:
+        threading.Thread(target=self.guarded, args=(work,), daemon=True).start()
 
     def _read(self) -> None:
         while message := self._channel.receive():
             self._inbox.put(message)
 
-    def _send_results(self) -> None:
+    def _send_results(self, device: torch.device) -> None:
+        bind_thread(device)
         while True:
             self._send(messages.Stepped(self._results.get()()))
 
@@ -81,7 +92,7 @@ class _Rank:
     def _start(self, model: str | None) -> LocalExecutor:
         start = self._inbox.get()
         options, count = start.options, count_ranks(start.options)
-        launch = Launch.of(options)
+        launch, self._store = Launch.of(options), start.store
         checkpoint = Checkpoint.open(model or start.model)
         local_rank, on_machine = (
             (launch.local_rank, launch.on_machine) if launch else (start.rank, count)
