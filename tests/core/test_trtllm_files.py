@@ -10,6 +10,7 @@ import yaml
 from plait import ConfigError
 from plait.config.options import FIELDS, Options, read_options
 from plait.config.trtllm import is_disaggregated, route_settings
+from plait.router.options import read_route_options
 from support.places import outside_file
 
 PREFERENCE = "TLLM_MAMBA_MANAGER_PREFERENCE"
@@ -266,6 +267,18 @@ def test_the_router_takes_addresses_and_policies():
         "max_batch_size",
         "max_num_tokens",
     ]
+
+
+def test_plait_route_reads_the_disaggregated_file(tmp_path, caplog):
+    (file := tmp_path / "servers.yaml").write_text(SERVERS)
+    with caplog.at_level("INFO", "plait"):
+        options = read_route_options({"port": "0"}, file)
+    assert (options.host, options.port, options.max_local_prefill) == ("127.0.0.2", 0, 100)
+    assert options.prefill == ("http://127.0.0.1:9001",) and len(options.decode) == 2
+    assert (options.prefill_policy, options.decode_policy) == ("cache-aware", "least-loaded")
+    assert "generation_servers.tensor_parallel_size has no effect" in caplog.text
+    options = read_route_options({"policy": "round-robin"}, file)
+    assert (options.policy, options.prefill_policy) == ("round-robin", None)
 
 
 @pytest.mark.parametrize(
