@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 
 from plait.cache.exchange import Fetch
 from plait.cache.ops import Errand, TierName
@@ -83,3 +83,20 @@ class Lease:
     @property
     def loading(self) -> bool:
         return self.trip is not None and not self.trip.done
+
+    def account(self, length: int, *, stateless: bool) -> Reuse:
+        """Of a prompt of `length` tokens, once its hit is known."""
+        hit, visit, trip = self.hit_length, self.visit, self.trip
+        if isinstance(trip, Fetch) and trip.reuse and hit >= len(trip.tokens):
+            # Tokens that were sent are no hits. What counts is what the peer did not compute.
+            theirs = Reuse(*trip.reuse)
+            return replace(theirs, new_text=theirs.new_text + length - theirs.total)
+        if visit is None or self.is_private:
+            return Reuse(new_text=length)
+        seen = max(hit, min(visit.seen_length, length - self.fresh_tokens))
+        stored = seen if stateless else max(hit, min(visit.stored_length, seen))
+        reuse = Reuse(hit, 0, 0, length - seen, seen - stored, stored - hit)
+        for tier, before in self.loads[-1:]:
+            if hit > before:
+                reuse = replace(reuse, **{"device": before, tier: hit - before})
+        return reuse

@@ -3,7 +3,6 @@
 import secrets
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -152,7 +151,7 @@ class CacheManager:
             # A lower tier may have dropped its copy since.
             self.tiers.traffic.offer(match.node.point)
         if lease.reuse is None:
-            lease.reuse = self._account(lease, len(tokens))
+            lease.reuse = lease.account(len(tokens), stateless=not self._states_each)
             self.totals += lease.reuse
         lease.loads.clear()
         self._end_errand(lease)
@@ -295,7 +294,7 @@ class CacheManager:
         self.tiers.flush()
 
     def usage(self) -> dict[str, dict[str, int]]:
-        """Bytes by tier. Active bytes are held by a lease or for a peer; the rest can be evicted."""
+        """Bytes by tier. Active ones are held by a lease or for a peer; others can be evicted."""
         by_kind = zip(self._held_by_leases(), *self.tiers.exchange.held, strict=True)
         held = (len(np.unique(np.concatenate([*own, *moving]))) for own, *moving in by_kind)
         return self.tiers.usage(sum(self.memory.room.bytes_of(*held)))
@@ -327,22 +326,6 @@ class CacheManager:
 
     def _home(self, lease: Lease, more_pages: int) -> Home:
         return Home(lease.domain, self._device.outgrows_domain(len(lease.pages) + more_pages))
-
-    def _account(self, lease: Lease, length: int) -> Reuse:
-        hit, visit, trip = lease.hit_length, lease.visit, lease.trip
-        if isinstance(trip, Fetch) and trip.reuse and hit >= len(trip.tokens):
-            # Tokens that were sent are no hits. What counts is what the peer did not compute.
-            theirs = Reuse(*trip.reuse)
-            return replace(theirs, new_text=theirs.new_text + length - theirs.total)
-        if visit is None or lease.is_private:
-            return Reuse(new_text=length)
-        seen = max(hit, min(visit.seen_length, length - lease.fresh_tokens))
-        stored = max(hit, min(visit.stored_length, seen)) if self._states_each else seen
-        reuse = Reuse(hit, 0, 0, length - seen, seen - stored, stored - hit)
-        for tier, before in lease.loads[-1:]:
-            if hit > before:
-                reuse = replace(reuse, **{"device": before, tier: hit - before})
-        return reuse
 
     def _end_errand(self, lease: Lease) -> None:
         if isinstance(lease.trip, Fetch):

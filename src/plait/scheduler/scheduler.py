@@ -1,8 +1,6 @@
 """Token budget, admission and preemption."""
 
-from collections import OrderedDict
 from dataclasses import replace
-from itertools import islice
 
 import numpy as np
 
@@ -19,9 +17,8 @@ from plait.scheduler.planner import Decodes, Planner, Prefill
 from plait.scheduler.request import Request
 from plait.scheduler.sequence import Rows, Running, Sequence
 from plait.scheduler.speculation import Pacer, Speculation
+from plait.scheduler.waiting import Waiting
 
-# How far into the queue one step looks, for requests to admit and for shared prefixes.
-_LOOKAHEAD = 512
 # Ids from here down belong to no client. -1 marks a free row.
 _CATCH_UP_ID = -2
 
@@ -40,7 +37,7 @@ class Scheduler:
         self.preemptions = 0
         self.generated_tokens = 0
         self._rows = Rows(limits.num_rows)
-        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._waiting = Waiting(cache, limits)
         self._running: dict[int, Running] = {}
         self._prefilling: dict[int, Running] = {}
         """Those of `_running` whose prefill has not come back yet."""
@@ -64,7 +61,7 @@ class Scheduler:
         """Queue `request`, or raise RequestError if it could never finish."""
         max_length = self.capacity.max_length(len(request.prompt), request.max_tokens)
         sequence = Sequence(request, request.prompt, max_length)
-        self._enqueue(sequence)
+        self._waiting.push(sequence)
         for leader in self._prefilling.values():
             self._expect_forks(leader, [sequence])
 
@@ -75,10 +72,8 @@ class Scheduler:
             done = running.sequence.tokens[: self._rows.computed[running.row]]
             self.cache.release(running.lease, NO_IDS if self._rows.decoding[running.row] else done)
             self._vacate(running)
-        elif sequence := self._waiting.pop(request_id, None):
-            sequence.unclaim()
-            if sequence.lease:
-                self.cache.release(sequence.lease)
+        elif (sequence := self._waiting.pop(request_id)) and sequence.lease:
+            self.cache.release(sequence.lease)
 
     def cut_short(self, request_id: int, length: int) -> None:
         """End a request after `length` tokens that it has already produced: at a stop string."""
@@ -94,18 +89,18 @@ class Scheduler:
             # A state cannot be rewound, but an idle engine can afford to compute it again.
             self.cache.pause(running.lease, NO_IDS)
             silent = replace(sequence.request, id=_CATCH_UP_ID - request_id)
-            self._enqueue(Sequence(silent, kept, length, running.lease))
+            self._waiting.push(Sequence(silent, kept, length, running.lease))
         else:
             self.cache.release(running.lease, NO_IDS if overran else kept)
 
     def abort_all(self) -> None:
-        for request_id in [*self._waiting, *self._running]:
+        for request_id in [*(one.request.id for one in self._waiting), *self._running]:
             self.abort(request_id)
 
     def resize(self, budget_bytes: int) -> None:
         """Change the device's budget, unless an accepted request could then not finish."""
         running = [(one.sequence, int(self._rows.known[one.row])) for one in self._running.values()]
-        accepted = running + [(one, len(one.tokens)) for one in self._waiting.values()]
+        accepted = running + [(one, len(one.tokens)) for one in self._waiting]
         # One that asked for as many tokens as fit needs only those that it may already have.
         ahead = self._plans_in_flight + 1
         lengths = (
@@ -255,13 +250,8 @@ class Scheduler:
         # Its work stays as a snapshot, to resume from unless the memory is really needed.
         self.cache.pause(running.lease, sequence.tokens[: table.computed[row]])
         self._vacate(running)
-        self._enqueue(sequence)
-        self._waiting.move_to_end(sequence.request.id, last=False)
+        self._waiting.push(sequence, first=True)
         self.preemptions += 1
-
-    def _enqueue(self, sequence: Sequence) -> None:
-        self._waiting[sequence.request.id] = sequence
-        sequence.unclaim = self.cache.claim(sequence.tokens, sequence.request.salt)
 
     def _vacate(self, running: Running) -> Sequence:
         request_id = running.sequence.request.id
@@ -280,16 +270,16 @@ class Scheduler:
         # Leave a page for each running request, or the newcomer would be preempted at once.
         spare_pages, num_loading = len(self._running), 0
         admissions: list[Admission] = []
-        for sequence in list(islice(self._waiting.values(), _LOOKAHEAD)):
+        for sequence in self._waiting.front():
             if budget <= 0 or len(self._running) + num_loading >= self.limits.num_rows:
                 break
             # What arrives during a catch-up is most likely the turn that it is for.
             if next(iter(self._running), 0) <= _CATCH_UP_ID:
                 break
-            if self._awaits_leader(sequence):
+            if self._waiting.awaits_leader(sequence, self._prefilling.values()):
                 continue
             request, tokens = sequence.request, sequence.tokens
-            lease = self._lease_for(sequence)
+            lease = self._waiting.lease_for(sequence)
             # And a state for each prompt's snapshot: a short wait beats computing it twice.
             num_snapshots = (len(admissions) + 1) * self.cache.reuse
             if self.cache.acquire(lease, tokens, (spare_pages, num_loading + num_snapshots)):
@@ -309,41 +299,12 @@ class Scheduler:
                 break
         return admissions
 
-    def _lease_for(self, sequence: Sequence) -> Lease:
-        request, length = sequence.request, len(sequence.tokens)
-        pruning = None if request.export else self.limits.pruning_of(length)
-        if sequence.lease is None:
-            # The same prompt again can resume no later than its window.
-            hints = (*request.hints, length - pruning.window) if pruning else request.hints
-            reuse = request.prompt_logprobs is None
-            if reuse and (errand := exports.errand_for(request, pruning.window if pruning else 1)):
-                sequence.lease = self.cache.open_for(errand, sequence.tokens, hints)
-            else:
-                sequence.lease = self.cache.open(sequence.tokens, request.salt, hints, reuse=reuse)
-            sequence.lease.group = request.group
-        lease = sequence.lease
-        if self.limits.pruning and not request.export:
-            lease.exact_length = max(length, self.limits.pruning.kept_tokens)
-            lease.fresh_tokens = pruning.window if pruning else 1
-            lease.extra_tokens = self.limits.extra_tokens(length, self.cache.spec.page_size)
-        return lease
-
-    def _awaits_leader(self, sequence: Sequence) -> bool:
-        if not (sequence.awaited and sequence.awaited[1] in sequence.awaited[0].wanted):
-            sequence.awaited = None
-            if self._prefilling:
-                hit_length = self.cache.match(sequence.tokens, sequence.request.salt)
-                sequence.awaited = forks.snapshot_to_await(
-                    sequence, hit_length, self._prefilling.values(), not self.cache.spec.state_bytes
-                )
-        return sequence.awaited is not None
-
     def _start(self, sequence: Sequence, lease: Lease) -> Running:
         request_id = sequence.request.id
         running = Running(sequence, lease, self._rows.take(sequence, lease))
-        self._waiting.pop(request_id).unclaim()
+        self._waiting.pop(request_id)
         others = [other.sequence for other in self._prefilling.values()]
-        self._expect_forks(running, [*others, *islice(self._waiting.values(), _LOOKAHEAD)])
+        self._expect_forks(running, [*others, *self._waiting.front()])
         self._running[request_id] = self._prefilling[request_id] = running
         self._planner.grown.add(running)
         if self.pacer:
