@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from plait.cache import Copy
+from plait.engine.replicas import Replicas
+from plait.errors import ConfigError
 from plait.scheduler.request import Request
 from support import traffic
 from support.hash_executor import CHUNK_BYTES, KV, PAGE, STATE, VOCAB, HashedEngine
@@ -157,3 +159,14 @@ def test_shuffled_chats_reuse_as_much_as_with_one_domain_and_copy_little(concurr
     assert one.hit_percent - 1 < two.hit_percent > uncopied.hit_percent + 10
     assert two.copied_mib < turns.copied_mib / 10
     assert min(two.used_bytes) > 0.6 * max(two.used_bytes)
+
+
+def test_a_resize_that_one_group_refuses_leaves_the_others_as_they_were():
+    first, second = HashedEngine(), HashedEngine()
+    first.add(Request(0, np.zeros(300, np.int32), 1))
+    first.finish()
+    second.add(Request(1, np.zeros(300, np.int32), 1))
+    before = first.cache_stats()
+    with pytest.raises(ConfigError, match="too small"):
+        Replicas([first, second], None).resize_cache("device", 8 * CHUNK_BYTES)
+    assert first.cache_stats() == before and before["tiers"]["device"]["cached_bytes"]

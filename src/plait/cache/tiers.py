@@ -75,13 +75,17 @@ class Tiers:
             return self.lower[name].used_bytes > budget_bytes
         return not self.memory.holds_active(budget_bytes)
 
-    def resize(self, name: TierName, budget_bytes: int) -> None:
+    def check_resize(self, name: TierName, budget_bytes: int) -> None:
         if name == "device":
             if not self.memory.holds_active(budget_bytes):
                 raise too_small(budget_bytes, self.memory.least_budget(self.memory.holds_active))
-            self.device.resize(budget_bytes)
         elif name not in self.lower:
             raise ConfigError("There is no disk tier to resize: start with --disk-cache DIR.")
+
+    def resize(self, name: TierName, budget_bytes: int) -> None:
+        self.check_resize(name, budget_bytes)
+        if name == "device":
+            self.device.resize(budget_bytes)
         else:
             tier = self.lower[name]
             grows, tier.budget_bytes = budget_bytes > tier.budget_bytes, budget_bytes

@@ -164,6 +164,11 @@ class Engine:
         return self.cache_stats()
 
     def resize_cache(self, tier: str, size: int | str) -> dict[str, Any]:
+        self.resize(*self.prepare_resize(tier, size))
+        return self.cache_stats()
+
+    def prepare_resize(self, tier: str, size: int | str) -> tuple[TierName, int]:
+        """Raises ConfigError, or gives what `resize` is sure to accept until the next step."""
         if tier not in get_args(TierName):
             raise ConfigError(f"tier must be one of {', '.join(get_args(TierName))}, not {tier!r}.")
         name = cast(TierName, tier)
@@ -183,11 +188,16 @@ class Engine:
         while self.cache.tiers.held_by_transfers(name, budget_bytes):
             self._collect_transfers(1.0)
         if name == "device":
+            self.scheduler.check_resize(budget_bytes)
+        self.cache.tiers.check_resize(name, budget_bytes)
+        return name, budget_bytes
+
+    def resize(self, tier: TierName, budget_bytes: int) -> None:
+        if tier == "device":
             self.scheduler.resize(budget_bytes)
         else:
-            self.cache.resize(name, budget_bytes)
+            self.cache.resize(tier, budget_bytes)
         self._apply_ops()
-        return self.cache_stats()
 
     def close(self) -> None:
         """End every request, write what fits to the disk tier, and free the memory."""

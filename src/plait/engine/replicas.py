@@ -8,7 +8,6 @@ from typing import Any, Protocol
 from plait.cache.policy.placement import Placement
 from plait.engine.engine import Engine
 from plait.engine.stats import summed
-from plait.errors import ConfigError
 from plait.scheduler.capacity import Capacity
 from plait.scheduler.plan import Progress
 from plait.scheduler.request import Request
@@ -95,15 +94,10 @@ class Replicas:
         return self.cache_stats()
 
     def resize_cache(self, tier: str, size: int | str) -> dict[str, Any]:
-        """Of every group, or of none."""
-        before = self.engines[0].cache.usage().get(tier, {}).get("budget_bytes", 0)
-        for index, engine in enumerate(self.engines):
-            try:
-                engine.resize_cache(tier, size)
-            except ConfigError:
-                for resized in self.engines[:index]:
-                    resized.resize_cache(tier, before)
-                raise
+        """Of every group or none: a shrink evicts and shortens replies, which nothing undoes."""
+        prepared = [engine.prepare_resize(tier, size) for engine in self.engines]
+        for engine, (name, budget_bytes) in zip(self.engines, prepared, strict=True):
+            engine.resize(name, budget_bytes)
         return self.cache_stats()
 
     def finish_transfers(self) -> None:

@@ -97,8 +97,8 @@ class Scheduler:
         for request_id in [*(one.request.id for one in self._waiting), *self._running]:
             self.abort(request_id)
 
-    def resize(self, budget_bytes: int) -> None:
-        """Change the device's budget, unless an accepted request could then not finish."""
+    def check_resize(self, budget_bytes: int) -> None:
+        """Raises ConfigError if an accepted request could not finish within this device budget."""
         running = [(one.sequence, int(self._rows.known[one.row])) for one in self._running.values()]
         accepted = running + [(one, len(one.tokens)) for one in self._waiting]
         # One that asked for as many tokens as fit needs only those that it may already have.
@@ -112,9 +112,12 @@ class Scheduler:
         needed_bytes = self.cache.bytes_for(needed)
         if needed_bytes > budget_bytes:
             raise too_small(budget_bytes, needed_bytes)
+
+    def resize(self, budget_bytes: int) -> None:
+        self.check_resize(budget_bytes)
         self.cache.resize("device", budget_bytes)
         longest = self.capacity.max_cached_len
-        for sequence, _ in accepted:
+        for sequence in (*(one.sequence for one in self._running.values()), *self._waiting):
             sequence.max_length = min(sequence.max_length, longest)
         np.minimum(self._rows.max_length, longest, out=self._rows.max_length)
 
