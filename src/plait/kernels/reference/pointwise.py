@@ -1,19 +1,34 @@
 """Norms and gates."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)` takes microseconds even to do nothing, and a step has hundreds of these."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+@cache
+def _scalar(value: float, device: torch.device) -> Tensor:
+    return torch.tensor(value, dtype=torch.float32, device=device)
+
+
 def normalised(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    x = x.float()
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * gain
+    """`x / sqrt(mean(x ** 2) + eps) * gain` in float32, in as few calls as possible."""
+    x = cast(x, torch.float32)
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    mean_square = torch.addcmul(_scalar(eps, x.device), norm, norm, value=1 / x.shape[-1])
+    return (x * mean_square.rsqrt_()).mul_(gain)
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float, update: Tensor | None = None) -> Tensor:
     if update is not None:
         x += update
-    return normalised(x, gain, eps).to(x.dtype)
+    return cast(normalised(x, gain, eps), x.dtype)
 
 
 def gated_rms_norm(
@@ -25,5 +40,5 @@ def gated_rms_norm(
 
 
 def silu_gate(x: Tensor) -> Tensor:
-    gate, value = x.float().chunk(2, dim=-1)
-    return (F.silu(gate) * value).to(x.dtype)
+    gate, value = cast(x, torch.float32).chunk(2, dim=-1)
+    return cast(F.silu(gate).mul_(value), x.dtype)
