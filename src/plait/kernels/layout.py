@@ -1,15 +1,17 @@
 """Where a step's tokens and states are: planned once on the host, read by every layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from plait.cache.spec import Ints
+
+_T = TypeVar("_T")
 
 PIECE_TOKENS = 64
 QUERY_TILE_TOKENS = 128
@@ -37,6 +39,19 @@ class Prefill(NamedTuple):
     target: int
     pieces: list[tuple[slice, int]]
     """The tokens of each piece, and the slot for a snapshot after it."""
+
+
+class DecodeGroup(NamedTuple):
+    """Decodes of like length, padded to the longest."""
+
+    tokens: slice | Tensor
+    length: int
+    slots: Tensor
+    """[decodes, pages]"""
+    mask: Tensor | None
+    """[decodes, 1, 1, length], true for stored tokens. None if there is no padding."""
+    padding: tuple[Tensor, ...]
+    """The decode and the position of each token that `mask` hides."""
 
 
 class Lanes(Protocol):
@@ -134,11 +149,44 @@ class Layout:
             )
         return found
 
+    def shared(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        """For the reference kernels: the first layer to ask makes it, and the others reuse it."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
     @cached_property
-    def decode_groups(self) -> list[Tensor]:
-        """For the reference kernels: decodes of like length, so that padding stays under half."""
-        sizes = self.positions[: self.num_decodes].clamp(min=255).add(1).log2().ceil()
-        return [torch.where(sizes == size)[0] for size in sizes.unique()]
+    def _shared(self) -> dict[Hashable, Any]:
+        # Not a field, which `replace` would hand on to a layout with other positions.
+        return {}
+
+    def places(self, page_size: int) -> tuple[Tensor, Tensor]:
+        """For the reference kernels: each token's page slot, and its offset in that page."""
+
+        def make() -> tuple[Tensor, Tensor]:
+            slots = self.page_table[self.rows, self.positions // page_size]
+            return slots.long(), self.positions.long() % page_size
+
+        return self.shared(("places", page_size), make)
+
+    def decode_groups(self, page_size: int) -> list[DecodeGroup]:
+        """For the reference kernels. Padding stays under half of a group."""
+
+        def group(tokens: slice | Tensor) -> DecodeGroup:
+            positions = self.positions[tokens]
+            length = int(positions.max()) + 1
+            slots = self.page_table[self.rows[tokens], : -(-length // page_size)]
+            stored = torch.arange(length, device=slots.device) <= positions[:, None]
+            mask = None if stored.all() else stored[:, None, None]
+            return DecodeGroup(tokens, length, slots, mask, torch.where(~stored))
+
+        def make() -> list[DecodeGroup]:
+            sizes = self.positions[: self.num_decodes].clamp(min=255).add(1).log2().ceil()
+            if len(distinct := sizes.unique()) == 1:
+                return [group(slice(self.num_decodes))]
+            return [group(torch.where(sizes == size)[0]) for size in distinct]
+
+        return self.shared(("decode groups", page_size), make)
 
 
 def _offsets(counts: Ints, first: int = 0) -> Ints:

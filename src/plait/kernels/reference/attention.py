@@ -5,12 +5,12 @@ from itertools import islice
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from plait.kernels.interface import FP8_MAX, HeadNorms, KvPages, Selection, Skipping
-from plait.kernels.layout import MAX_INDEX_SCORES, Layout, Prefill, attention_tiles
+from plait.kernels.layout import MAX_INDEX_SCORES, DecodeGroup, Layout, Prefill, attention_tiles
 from plait.kernels.reference import sparse
-from plait.kernels.reference.pointwise import normalised
+from plait.kernels.reference.pointwise import cast, normalised
 
 Read = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 """From a row of page slots per sequence, and a length, to keys and values."""
@@ -28,20 +28,35 @@ def rotate_and_store(
     if norms is not None:
         query = normalised(query, norms.query_gain, norms.eps)
         key = normalised(key, norms.key_gain, norms.eps)
-    cos, sin = rotations[layout.text_positions, None].chunk(2, dim=-1)
-    half = cos.shape[-1]
+    # The entry holds on to the table, so its id cannot pass to another.
+    _, partners, cos, sin = layout.shared(
+        ("turns", id(rotations), query.shape[2]),
+        lambda: (rotations, *_turns(rotations[layout.text_positions, None], query.shape[2])),
+    )
     heads = torch.cat([query, key], dim=1)
-    first, second, rest = heads.tensor_split([half, 2 * half], dim=-1)
-    heads = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
-    query, key = heads.to(value.dtype).split([query.shape[1], key.shape[1]], dim=1)
-    page_size = pages.keys.shape[1]
-    slots = layout.page_table[layout.rows, layout.positions // page_size]
-    offsets = layout.positions % page_size
+    heads = (heads * cos).addcmul_(heads.gather(2, partners.expand_as(heads)), sin)
+    query, key = cast(heads, value.dtype).split_with_sizes([query.shape[1], key.shape[1]], dim=1)
+    places = layout.places(pages.keys.shape[1])
     for array, new in zip(pages, (key, value), strict=True):
         if array.dtype == torch.float8_e4m3fn:
             new = new.clamp(-FP8_MAX, FP8_MAX)
-        array[slots, offsets] = new.to(array.dtype)
+        array.index_put_(places, cast(new, array.dtype))
     return query
+
+
+def _turns(rotations: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each dimension's partner, and the factors for itself and for that partner.
+
+    The pair (a, b) becomes (a cos - b sin, b cos + a sin). Dimensions past the pairs stay.
+    """
+    cos, sin = rotations.tensor_split(2, dim=-1)
+    half = cos.shape[-1]
+    first, second, rest = torch.arange(size, device=cos.device).tensor_split([half, 2 * half])
+    return (
+        torch.cat([second, first, rest]),
+        pad(torch.cat([cos, cos], dim=-1), (0, len(rest)), value=1),
+        pad(torch.cat([-sin, sin], dim=-1), (0, len(rest))),
+    )
 
 
 def paged_attention(
@@ -56,7 +71,7 @@ def paged_attention(
         return _gather(pages, table, length, query.dtype)
 
     if sparsity is None:
-        out = _attend(query, read, query.shape[2], scale, layout)
+        out = _attend(query, read, pages, scale, layout)
     else:
         out = _attend_sparsely(query, read, pages.keys.shape[1], scale, layout, sparsity)
     return out if gate is None else (out * gate.float().sigmoid()).to(out.dtype)
@@ -76,7 +91,7 @@ def latent_attention(
 
     whole = torch.cat([query, latent_query], dim=-1)
     if chosen is None:
-        return _attend(whole, read, latent_query.shape[2], scale, layout)
+        return _attend(whole, read, pages, scale, layout)
     out = torch.empty_like(latent_query)
     for tokens, table, length in _blocks(layout):
         keys, values = (array[0, :, 0] for array in read(table, length))
@@ -160,11 +175,14 @@ def _attend_sparsely(
     return out
 
 
-def _attend(query: Tensor, read: Read, value_size: int, scale: float, layout: Layout) -> Tensor:
+def _attend(query: Tensor, read: Read, pages: KvPages, scale: float, layout: Layout) -> Tensor:
+    _, page_size, _, value_size = pages.values.shape
+    groups = layout.decode_groups(page_size)
+    if len(groups) == 1 and not layout.prefills:
+        return _decode(query, read, scale, groups[0])
     out = query.new_empty(*query.shape[:2], value_size)
-    for group in layout.decode_groups:
-        rows, positions = layout.rows[group], layout.positions[group]
-        out[group] = _decode(query[group], read, scale, layout.page_table[rows], positions)
+    for group in groups:
+        out[group.tokens] = _decode(query[group.tokens], read, scale, group)
     for prefill in layout.prefills:
         table = layout.page_table[prefill.row, None]
         out[prefill.tokens] = _prefill(query[prefill.tokens], read, scale, table, prefill)
@@ -175,25 +193,25 @@ def _gather(
     pages: KvPages, table: Tensor, length: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """Each is [sequences, length, heads, size]."""
-    slots = table[:, : -(-length // pages.keys.shape[1])].flatten()
+    (sequences, width), page_size = table.shape, pages.keys.shape[1]
+    needed = -(-length // page_size)
+    slots = (table if width == needed else table[:, :needed]).flatten()
     keys, values = (
-        array.index_select(0, slots).view(len(table), -1, *array.shape[2:])[:, :length].to(dtype)
+        cast(array.index_select(0, slots).view(sequences, -1, *array.shape[2:])[:, :length], dtype)
         for array in pages
     )
     return keys, values
 
 
-def _decode(query: Tensor, read: Read, scale: float, table: Tensor, positions: Tensor) -> Tensor:
-    length = int(positions.max()) + 1
-    keys, values = read(table, length)
-    visible = torch.arange(length, device=query.device) <= positions[:, None]
-    # A mask is not enough: zero times NaN is NaN.
-    unwritten = torch.where(~visible)
-    keys[unwritten] = values[unwritten] = 0
+def _decode(query: Tensor, read: Read, scale: float, group: DecodeGroup) -> Tensor:
+    keys, values = read(group.slots, group.length)
+    if group.mask is not None:
+        # A mask is not enough: zero times NaN is NaN.
+        keys[group.padding] = values[group.padding] = 0
     # The query heads of one KV head act as that head's queries, so KV is not repeated.
-    grouped = query.unflatten(1, (keys.shape[2], -1))
+    grouped = query.view(query.shape[0], keys.shape[2], -1, query.shape[2])
     return scaled_dot_product_attention(
-        grouped, keys.transpose(1, 2), values.transpose(1, 2), visible[:, None, None], scale=scale
+        grouped, keys.transpose(1, 2), values.transpose(1, 2), group.mask, scale=scale
     ).flatten(1, 2)
 
 
