@@ -1,5 +1,7 @@
 """Products with weights: plain, gated, and block-scaled 8-bit."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -7,13 +9,13 @@ from torch.nn import functional as F
 from plait.kernels.interface import FP8_BLOCK, Matrices
 from plait.kernels.reference.pointwise import silu_gate
 
-_HAS_ONEDNN = (
+_X86_WITH_ONEDNN = (
     torch.backends.mkldnn.is_available()
     and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
 # A call to oneDNN takes longer to set up than a product with fewer weights takes to run.
-_MIN_ONEDNN_WEIGHTS = 1 << 18
+_MIN_WEIGHTS = 1 << 18
 _FEW_TOKENS = 64
 
 
@@ -33,9 +35,9 @@ def fp8_linear(x: Tensor, matrix: Matrices) -> Tensor:
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:
-    if not _suits_onednn(x, weight):
+    if not (_avoids_mkl(weight) and x.numel()):
         return F.linear(x, weight, bias) if out is None else torch.mm(x, weight.T, out=out)
-    product = _onednn_product(x, weight)
+    product = _product(x, weight)
     if out is not None:
         return out.copy_(product)
     return product.contiguous() if bias is None else product.contiguous().add_(bias)
@@ -45,15 +47,33 @@ def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
     return silu_gate(linear(x, weight))
 
 
-def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+def laid_out(empty: Tensor) -> Tensor:
+    """The memory of a weight that is yet to be filled, in the order that `linear` reads fastest."""
+    return empty.view(empty.shape[::-1]).T if _avoids_mkl(empty) else empty
+
+
+def _avoids_mkl(weight: Tensor) -> bool:
     """torch gives float32 to MKL, which on AMD's processors has as little as half the speed."""
-    large = weight.numel() >= _MIN_ONEDNN_WEIGHTS and x.numel() > 0
-    return _HAS_ONEDNN and large and x.is_cpu and x.dtype == torch.float32
+    large = weight.numel() >= _MIN_WEIGHTS
+    return _X86_WITH_ONEDNN and large and weight.is_cpu and weight.dtype == torch.float32
 
 
-def _onednn_product(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T`. oneDNN repacks its second operand, so a few tokens go there instead."""
-    product = torch.ops.mkldnn._linear_pointwise.default
-    if x.shape[0] <= _FEW_TOKENS:
-        return product(weight, x.contiguous(), None, "none", [], "").T
-    return product(x, weight, None, "none", [], "")
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T`, by whichever routine reads `weight` where it lies."""
+    onednn, by_row = torch.ops.mkldnn._linear_pointwise.default, weight.stride(1) == 1
+    if by_row and x.shape[0] <= _FEW_TOKENS:
+        # oneDNN would repack rows that came as its second operand.
+        return onednn(weight, x.contiguous(), None, "none", [], "").T
+    if x.shape[0] > 1:
+        return onednn(x, weight, None, "none", [], "")
+    # One token's product is a weighted sum of columns, which a bag takes at the speed of memory.
+    threads = torch.get_num_threads()
+    columns, firsts = _bags(x.shape[1], threads)
+    sums = torch.embedding_bag(weight.T, columns, firsts, per_sample_weights=x[0])[0]
+    return sums if threads == 1 else sums.sum(0, keepdim=True)
+
+
+@cache
+def _bags(columns: int, count: int) -> tuple[Tensor, Tensor]:
+    """Every column, and where each bag begins. Threads share out only whole bags."""
+    return torch.arange(columns), torch.arange(count) * columns // count
