@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from plait.kernels.gpu.matmul import dot, padded
+from plait.kernels.gpu.overlap import await_inputs, early
 from plait.kernels.gpu.screening import bars_for, needed_tiles, own_list, query_block
 from plait.kernels.gpu.selection import decode_selected
 from plait.kernels.gpu.softmax import fold, run_splits, split_span
@@ -21,7 +22,8 @@ from plait.kernels.layout import (
 )
 
 # Of keys, in one stage of a decode's pipeline. Looking up a page takes a stage too, so these many
-# stages hold three, two and one tiles: as many as leave room for that many programs.
+# stages hold three, two and one tiles: as many as leave room for just that many programs.
+# With room for more, some multiprocessors would get more than their share.
 _TILE_BYTES = 16 << 10
 _STAGES_BY_PROGRAMS = {2: 7, 3: 5, 4: 3}
 
@@ -73,6 +75,7 @@ def _decode_splits(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     TILE: tl.constexpr, BLOCK_GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    await_inputs()
     split, kv_head = splits + tl.program_id(0) // KV_HEADS * 4, tl.program_id(0) % KV_HEADS
     owner = tl.load(split)
     if owner < 0:
@@ -177,16 +180,14 @@ def paged_attention(
         skips = (skipping.tiles, _log2(skipping.decode)) if skipping else (None, 0.0)
         own_tile = tile if skipping else min(tile, max(16, _TILE_BYTES // block // query.itemsize))
         programs, processors = layout.num_decodes * kv_heads, count_processors(query.device)
-        per_processor = (
-            3 if programs <= processors else programs_per_processor(programs, processors)
-        )
+        per_processor = programs_per_processor(programs, processors)
         stages = 3 if skipping or wide else _STAGES_BY_PROGRAMS[per_processor]
 
         def attend(splits: Tensor, *results: Tensor) -> None:
             _decode_splits[(len(splits) * kv_heads,)](
                 splits, *results, query, *pages, gate, out, *where, *skips, *strides,
                 *gate_strides, *shape[:-1], own_tile, padded(heads // kv_heads), block,
-                num_warps=4, num_stages=stages,
+                num_warps=4, num_stages=stages, **({} if layout.lanes else early()),
             )  # fmt: skip
 
         run_splits(attend, gate, out, layout)
