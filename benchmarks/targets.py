@@ -15,6 +15,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from statistics import geometric_mean
 from typing import NamedTuple
 
 from tabulate import tabulate
@@ -92,8 +93,6 @@ def attention(_, out):
     ]
     grouped = (cell for cell in cells if cell["heads"].startswith("GQA"))
     if ratios := [cell["flashinfer_ratio"] for cell in grouped if "flashinfer_ratio" in cell]:
-        from statistics import geometric_mean
-
         figures.append(Figure("GQA speed / FlashInfer, mean", geometric_mean(ratios), 1.05, False))
         figures.append(Figure("GQA speed / FlashInfer, worst cell", min(ratios), 0.95, False))
     return report, figures

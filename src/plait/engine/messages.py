@@ -1,6 +1,6 @@
 """What passes between a front and an engine in another process, as MessagePack."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Annotated, Any
 
@@ -33,7 +33,7 @@ class EngineInfo:
     capacity: Capacity
     summary: list[str]
     """Each resolved choice with its reason."""
-    identity: dict[str, str]
+    identity: dict[str, str] = field(default_factory=dict)
     """What a peer must have in common with it."""
     card: Card | None = None
 
