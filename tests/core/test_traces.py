@@ -59,6 +59,7 @@ def test_a_bad_row_is_reported_by_line(tmp_path, line, cause):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [(b"\n", "no requests"), (gzip.compress(TEXT.encode())[:-9], "Cannot read")],
+    ids=["empty", "cut"],
 )
 def test_an_empty_or_cut_file(tmp_path, content, cause):
     with pytest.raises(ConfigError, match=cause):
