@@ -115,6 +115,25 @@ def test_projections_of_a_few_tokens(shape, monkeypatch):
     assert out[-1].isnan().all() and not out[:-1].isnan().any()
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (2200, 72, 400),
+        pytest.param((8192, 4096, 24576), marks=real_size),
+        pytest.param((4001, 1000, 11024), marks=real_size),
+    ],
+    ids=str,
+)
+def test_a_gated_projection_of_many_tokens(shape, monkeypatch):
+    dtype, (count, inputs, outputs) = DTYPES[-1], shape
+    case = Case(dtype, [1], [])
+    x, weight = case.random(count, inputs), case.matrices(outputs, inputs).values
+    if not gpu.long_gated.is_long(x, weight):
+        monkeypatch.setattr(gpu.long_gated, "hopper_processors", lambda _: 2)
+    assert gpu.long_gated.is_long(x, weight)
+    compare("gated_linear", (x, weight), dtype)
+
+
 @pytest.mark.parametrize("latent", [False, True])
 def test_attention_over_fp8_pages(latent):
     dtype = DTYPES[-1]

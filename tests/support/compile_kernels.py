@@ -74,6 +74,8 @@ def main(dtype):
     gpu.silu_gate(x)
     gpu.linear(case.random(64, 256), case.random(4096, 256))
     gpu.gated_linear(case.random(2, 256), case.random(8192, 256))
+    if dtype.itemsize == 2:
+        gpu.long_gated.project_long(case.random(200, 256), case.random(512, 256))
     gpu.gated_rms_norm(x.view(2, 32, 128), x.view(2, 32, 128), case.small(128), 1e-6)
     attention(case)
     sparse(case)

@@ -1,4 +1,4 @@
-"""Projections of a few tokens, where only reading the weights takes time. cuBLAS does the rest."""
+"""Projections of a few tokens, where only reading the weights takes time."""
 
 from functools import cache
 from typing import NamedTuple
@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
+from plait.kernels.gpu.long_gated import is_long, project_long
 from plait.kernels.gpu.matmul import dot, padded
 from plait.kernels.gpu.overlap import await_inputs, early, let_next_start
 from plait.kernels.gpu.pointwise import silu_gate
@@ -110,4 +111,4 @@ def linear(
 def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
     if _suits(x, weight, len(weight) // 2):
         return project_few(x, weight, None, True)
-    return silu_gate(F.linear(x, weight))
+    return project_long(x, weight) if is_long(x, weight) else silu_gate(F.linear(x, weight))
