@@ -64,6 +64,7 @@ class Fetcher:
             job.fail(_CalledOff())
             assert job.thread
             job.thread.join()
+        self._transport.close()
 
     def _run(self, job: _Job, wait: Wait) -> None:
         transfer, errand = job.transfer, job.transfer.errand

@@ -56,6 +56,8 @@ class Source:
     def close(self) -> None:
         for ticket in list(self._tickets):
             self.withdraw(ticket)
+        for transport in self._transports.values():
+            transport.close()
 
     def _serve(self, line: Line) -> None:
         pull, transport = line.expect(Pull), self._transports[line.transport]

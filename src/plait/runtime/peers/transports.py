@@ -28,15 +28,20 @@ _POLL_SECONDS = 5e-5
 
 
 class Tcp:
-    def __init__(self, memory: Tensor) -> None:
-        self.room_bytes = len(memory) // _NUM_BUFFERS
+    def __init__(self, memory: Tensor, slab: Slab | None = None) -> None:
+        self.room_bytes, self._slab = len(memory) // _NUM_BUFFERS, slab
         self._free: queue.LifoQueue[Tensor] = queue.LifoQueue()
         for buffer in memory.chunk(_NUM_BUFFERS):
             self._free.put(buffer)
 
     @classmethod
     def make(cls, device: torch.device, room_bytes: int) -> "Tcp":
-        return cls(Slab(_NUM_BUFFERS * room_bytes, device.type == "cuda").bytes)
+        slab = Slab(_NUM_BUFFERS * room_bytes, device.type == "cuda")
+        return cls(slab.bytes, slab)
+
+    def close(self) -> None:
+        if self._slab:
+            self._slab.close()
 
     def open_as_source(self, line: Line) -> None:
         """Before the first batch."""

@@ -4,6 +4,7 @@ import logging
 import mmap
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -14,6 +15,9 @@ from plait.cache.spec import CacheSpec, Ints, Kind
 logger = logging.getLogger("plait")
 
 _SLAB_BYTES = 256 << 20
+# Memory that is unmapped while pinned stays known to the driver, which then copies to and from
+# its old pages in place of whatever is next given that address.
+_PINNED: set["Slab"] = set()
 
 
 class Slab:
@@ -23,17 +27,23 @@ class Slab:
         self.bytes = torch.frombuffer(
             mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE), dtype=torch.uint8
         )
-        self._pinned = pinned
         if pinned:
-            status = torch.cuda.cudart().cudaHostRegister(self.bytes.data_ptr(), num_bytes, 0)
-            if int(status):
-                self._pinned = False
-                logger.warning("Cannot pin host memory (%s), so copies will be slower.", status)
+            self._pin()
 
     def close(self) -> None:
-        if self._pinned:
-            self._pinned = False
+        if self in _PINNED:
             torch.cuda.cudart().cudaHostUnregister(self.bytes.data_ptr())
+            _PINNED.remove(self)
+
+    def _pin(self) -> None:
+        runtime = torch.cuda.cudart()
+        if status := int(runtime.cudaHostRegister(self.bytes.data_ptr(), len(self.bytes), 0)):
+            logger.warning("Cannot pin host memory (CUDA error %d): copies will be slower.", status)
+            # CUDA reports the error once more, at this thread's next launch.
+            with suppress(RuntimeError):
+                torch.ones(1, device="cuda")
+        else:
+            _PINNED.add(self)
 
 
 class HostStore:
