@@ -87,6 +87,8 @@ def test_five_hundred_connections_dropped_during_loads_leak_nothing(tiny, tmp_pa
     with Server(tiny("qwen3_5"), *flags, "--page-size=16", "--policy=lru") as server:
         for seed in range(20):
             complete(seed)
+            # A disk tier that falls behind may skip snapshots.
+            server.wait_until_idle()
         caught = 0
         for attempt in range(500):
             body = dict(prompt=tokens(900, attempt % 20), max_tokens=900, stream=True)
