@@ -17,8 +17,6 @@ PIECE_TOKENS = 64
 QUERY_TILE_TOKENS = 128
 SPLIT_UNIT_TOKENS = 64
 MAX_PROGRAMS_PER_PROCESSOR = 4
-# With no more for a multiprocessor to read, merging two splits costs more than they gain.
-_SHORT_UNITS = 64
 MAX_INDEX_SCORES = 1 << 24
 """An indexer takes as many queries at a time as keep its scores under this."""
 
@@ -245,14 +243,9 @@ def plan_decodes(lengths: Ints, splitting: Splitting) -> dict[str, Ints]:
     processors, programs_each, bound_by_memory, domains, num_lanes = splitting
     programs, all_units = len(lengths) * programs_each, -(-lengths // SPLIT_UNIT_TOKENS)
     per_processor = programs_per_processor(programs, processors)
-    most = wanted = splitting.wanted(
-        per_processor if bound_by_memory else MAX_PROGRAMS_PER_PROCESSOR
-    )
-    short = all_units.sum() * programs_each <= _SHORT_UNITS * processors
-    if bound_by_memory and short and processors < 2 * programs <= 2 * processors:
-        wanted = splitting.wanted(1)
-    splits = np.full((num_lanes, len(lengths) + most, 4), -1, np.int32)
-    merges = np.full((num_lanes, min(len(lengths), max(1, most // 2)), 4), -1, np.int32)
+    wanted = splitting.wanted(per_processor if bound_by_memory else MAX_PROGRAMS_PER_PROCESSOR)
+    splits = np.full((num_lanes, len(lengths) + wanted, 4), -1, np.int32)
+    merges = np.full((num_lanes, min(len(lengths), max(1, wanted // 2)), 4), -1, np.int32)
     for lane in range(num_lanes):
         own = np.arange(len(lengths)) if domains is None else np.flatnonzero(domains == lane)
         units = all_units[own].astype(np.int64)

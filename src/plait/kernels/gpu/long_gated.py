@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from plait.kernels.gpu.matmul import dot
 
-_BLOCK, _BLOCK_INPUTS, _STAGES = 128, 64, 4
+_BLOCK, _BLOCK_INPUTS, _STAGES = 128, 64, 3
 # Tiles go down this many blocks of tokens before they go across, so that those stay in L2.
 _BAND = 16
 # With fewer tiles for each processor, too many idle during the last ones.
