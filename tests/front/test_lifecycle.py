@@ -3,6 +3,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -10,6 +11,8 @@ import psutil
 import pytest
 
 from plait import AsyncLLM, EngineDeadError, SamplingParams
+from plait.config.options import Options
+from plait.engine.messages import Channel, FromEngine, Start
 from support.places import POCKET
 from support.servers import PLAIT, SMALL, Server, eventually, has_ended
 
@@ -32,6 +35,18 @@ def test_a_signal_leaves_no_process_behind(number, loaded):
         server.process.wait(60)
         eventually(lambda: all(map(has_ended, children)))
         assert "Traceback" not in server.log
+
+
+def test_an_engine_that_finds_its_front_gone_as_it_sends_leaves_quietly():
+    ours, theirs = socket.socketpair()
+    small = Options(device="cpu", cache_memory=64 << 20)
+    with ours, theirs:
+        # Sends now fail, while the engine's reader still sees an open connection.
+        ours.shutdown(socket.SHUT_RD)
+        Channel(os.dup(ours.fileno()), FromEngine).send(Start(str(POCKET), small))
+        command = [sys.executable, "-m", "plait.runtime.worker", str(theirs.fileno())]
+        ended = subprocess.run(command, pass_fds=[theirs.fileno()], capture_output=True, text=True)
+    assert ended.returncode == 1 and "Traceback" not in ended.stderr
 
 
 def test_when_the_engine_dies_open_requests_fail_and_so_does_health():

@@ -24,6 +24,15 @@ from plait.errors import ConfigError, EngineDeadError, PlaitError, RequestError
 Inbox = queue.SimpleQueue[ToEngine | Failure | Callable[[], None]]
 
 
+class _ToFront(Channel):
+    def send_encoded(self, message: bytes) -> None:
+        try:
+            super().send_encoded(message)
+        except ConnectionError:
+            # The front is gone, and `_read` has not yet had its turn to see that.
+            os._exit(1)
+
+
 def _read(channel: Channel, inbox: Inbox) -> None:
     try:
         while message := channel.receive():
@@ -103,7 +112,7 @@ def _step_until_stopped(engine: Engine | Replicas, channel: Channel, inbox: Inbo
 
 
 def main() -> None:
-    channel = Channel(int(sys.argv[1]), ToEngine)
+    channel = _ToFront(int(sys.argv[1]), ToEngine)
     inbox: Inbox = queue.SimpleQueue()
     threading.Thread(target=_read, args=(channel, inbox), daemon=True).start()
     status = 1
