@@ -27,7 +27,7 @@ from plait.bench.plots import save
 from plait.bench.synthetic_tokenizer import write_tokenizer
 from plait.config.options import Options
 
-CHATS, REPLY_TOKENS = Chats(conversations=128, turns=5, history_tokens=8192, turn_tokens=128), 64
+CHATS, REPLY_TOKENS = Chats(conversations=128, turns=4, history_tokens=8192, turn_tokens=128), 64
 # Each takes kernels or code paths that greedy chat does not.
 OTHER_REQUESTS = [
     (1, 3, {"temperature": 0.7, "top_k": 20, "top_p": 0.8}),
