@@ -230,3 +230,8 @@ def test_plan_reports_on_their_file(command):
     )
     assert (found["kv_bytes_per_token"], found["choices"]["state_share"]["value"]) == (16384, 0.8)
     assert "moe_config.backend" in [note["key"] for note in found["report"]]
+
+
+def test_the_plan_says_who_turned_reuse_off(plan):
+    choice = plan("kv_cache_config.enable_block_reuse=false")["choices"]["prefix_cache"]
+    assert choice == {"value": False, "reason": "as given"}

@@ -146,7 +146,8 @@ def resolve_settings(
     ):
         page = page[0] // 2, "small, to suit the budget"
     page_size: int = reasons.choose("page_size", options.page_size, *page)
-    reasons.choices["prefix_cache"] = options.prefix_cache, "reuse is on unless turned off"
+    turned_off = None if options.prefix_cache else False
+    reasons.choose("prefix_cache", turned_off, True, "reuse is on unless turned off")
     eviction = {"value": "by expected tokens saved per byte", "lru": "least recently used first"}
     reasons.choices["policy"] = options.policy, f"evicts {eviction[options.policy]}"
     overlap = reasons.choose("overlap", options.overlap, gpu, usual)
