@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from tabulate import tabulate
 
 from plait.bench.launch import launch, launch_command
-from plait.cli.flags import add_options, options_from, positive
+from plait.cli.flags import add_options, counts, options_from, positive
 
 TOKEN_IDS = range(3, 256)
 
@@ -141,10 +141,6 @@ async def measure(args):
             return await {"reuse": reuse, "transfer": transfer}[args.what](
                 session, stack, args, options
             )
-
-
-def counts(text):
-    return [0 if part == "0" else positive(part) for part in text.split(",")]
 
 
 if __name__ == "__main__":

@@ -7,8 +7,7 @@ from pathlib import Path
 from plait.bench.layers.cases import sweep
 from plait.bench.plots import check_plot
 from plait.bench.report import Report
-from plait.cli.flags import add_options, positives
-from plait.config.options import Options, read_options
+from plait.cli.flags import add_options, counts, options_from, positives
 from plait.errors import ConfigError
 
 # Batch sizes, new tokens and cached tokens.
@@ -18,7 +17,7 @@ _MANAGER_KEY = "kv_cache_config.use_kv_cache_manager_v2"
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--layer-indices", type=_counts, required=True, metavar="N,...", help="from 0")
+    add("--layer-indices", type=counts, required=True, metavar="N,...", help="from 0")
     add(
         "--run-type",
         type=str.upper,
@@ -29,7 +28,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     axes = {
         "--batch-size": (positives, "requests"),
         "--seq-len-q": (positives, "new tokens of each; in GEN, all but one are drafts"),
-        "--seq-len-kv-cache": (_counts, "tokens that each has cached"),
+        "--seq-len-kv-cache": (counts, "tokens that each has cached"),
     }
     for (flag, (parse, about)), gen, ctx in zip(axes.items(), *_DEFAULTS.values(), strict=True):
         text = f"{about} (default: {gen[0]} in GEN, {ctx[0]} in CTX)"
@@ -47,7 +46,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Report:
     given = args.batch_size, args.seq_len_q, args.seq_len_kv_cache
     axes = (own or usual for own, usual in zip(given, _DEFAULTS[args.run_type], strict=True))
-    cases, options = sweep(args.run_type == "GEN", *axes), _options(args)
+    cases, manager = sweep(args.run_type == "GEN", *axes), args.use_kv_cache_manager_v2
+    options = options_from(args, None if manager is None else {_MANAGER_KEY: manager})
     if args.plot:
         check_plot(args.plot)
     if args.trace:
@@ -61,13 +61,6 @@ def run(args: argparse.Namespace) -> Report:
     return report
 
 
-def _options(args: argparse.Namespace) -> Options:
-    given = {name: getattr(args, name) for name in args.option_names}
-    if args.use_kv_cache_manager_v2 is not None:
-        given[_MANAGER_KEY] = args.use_kv_cache_manager_v2
-    return read_options(given, args.config, args.set)
-
-
 def _check_trace(file: Path) -> None:
     """The profiler only logs a failure to write, and does so at the very end."""
     if not file.parent.is_dir():
@@ -75,10 +68,3 @@ def _check_trace(file: Path) -> None:
     if file.is_dir() or not os.access(file.parent, os.W_OK):
         why = "it is a folder" if file.is_dir() else "permission denied"
         raise ConfigError(f"--trace cannot write to {file}: {why}.")
-
-
-def _counts(text: str) -> list[int]:
-    for part in text.split(","):
-        if not part.strip().isdecimal():
-            raise argparse.ArgumentTypeError(f"{part!r} is not a whole number, 0 or more")
-    return [int(part) for part in text.split(",")]

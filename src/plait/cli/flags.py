@@ -1,7 +1,7 @@
 """Flags made from the one declaration of options."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from plait.config.options import FIELDS, Options, choices_of, describe, is_switch, read_options
@@ -31,8 +31,11 @@ def add_options(
     )
 
 
-def options_from(args: argparse.Namespace, *, log: bool = True) -> Options:
-    given = {name: getattr(args, name) for name in args.option_names}
+def options_from(
+    args: argparse.Namespace, more: Mapping[str, Any] | None = None, *, log: bool = True
+) -> Options:
+    """`more` are keys that the command's own flags set."""
+    given = {name: getattr(args, name) for name in args.option_names} | dict(more or {})
     return read_options(given, args.config, args.set, log=log)
 
 
@@ -40,6 +43,13 @@ def positive(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def counts(text: str) -> list[int]:
+    for part in text.split(","):
+        if not part.strip().isdecimal():
+            raise argparse.ArgumentTypeError(f"{part!r} is not a whole number, 0 or more")
+    return [int(part) for part in text.split(",")]
 
 
 def positives(text: str) -> list[int]:

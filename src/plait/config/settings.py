@@ -258,15 +258,12 @@ def make_cache(
     granularity_bytes: int,
     host_bytes: int = 0,
     disk_bytes: int | None = None,
-    domains: Domains | None = None,
     *,
+    domains: Domains,
     limits: Limits,
     reasons: Reasons,
     ranks: Sequence[CacheSpec] = (),
 ) -> CacheManager:
-    """Without `domains` as an arena laid them out, they are laid out for this budget."""
-    count = options.domains if isinstance(options.domains, int) else 1
-    domains = domains or Domains.over(spec, count, budget_bytes, granularity_bytes)
     split = resolve_split(options, spec, limits, domains.count, reasons)
     reuse = options.saves_snapshots if spec.state_bytes else options.prefix_cache
     policy = Policy(

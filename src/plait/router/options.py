@@ -77,9 +77,6 @@ def read_route_options(
 def file_settings(path: Path) -> Mapping[str, Any]:
     """A `--config` file, the router's or TensorRT-LLM's, in the router's own keys."""
     settings = read_file(path)
-    for key in ("peer_key", "peer-key"):
-        if key in settings and settings[key] is None:
-            raise ConfigError(f"{key} has no value in {path}. Give one, or remove the line.")
     if is_disaggregated(settings):
         settings, notes = route_settings(settings, FIELDS, f" in {path}")
         log_notes(notes)

@@ -96,7 +96,7 @@ class Design:
         disk_bytes: int | None = None,
         domains: Domains | None = None,
     ) -> CacheManager:
-        """For one data-parallel group."""
+        """For one data-parallel group. Without an arena's `domains`, they suit this budget."""
         return make_cache(
             options,
             self.widest,
@@ -104,7 +104,7 @@ class Design:
             granularity_bytes,
             host_bytes,
             disk_bytes,
-            domains or self.domains(budget_bytes, granularity_bytes),
+            domains=domains or self.domains(budget_bytes, granularity_bytes),
             limits=self.settings.limits,
             reasons=self.reasons,
             ranks=[rank.spec for rank in self.ranks],

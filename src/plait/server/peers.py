@@ -21,7 +21,7 @@ from plait.config.options import Options
 from plait.config.urls import base_url
 from plait.engine.messages import Card
 from plait.errors import ConfigError
-from plait.runtime.peers.protocol import VERSION, Line, PeerError, terms_of
+from plait.runtime.peers.protocol import Line, PeerError, check_version, terms_of
 from plait.server import headers as names
 
 logger = logging.getLogger("plait")
@@ -157,10 +157,7 @@ class PeerList:
             while len(body) < _MAX_CARD_BYTES and (part := await answer.content.readany()):
                 body += part
         card, host = msgspec.json.decode(body, type=Card), urlsplit(url).hostname or ""
-        if card.version != VERSION:
-            raise PeerError(
-                f"it speaks version {card.version} of the protocol, and this worker {VERSION}"
-            )
+        check_version(card.version)
         return Peer(url, (host, card.port), tuple((own or host, port) for own, port in card.ranks))
 
     def _greet(self, peer: Peer) -> None:

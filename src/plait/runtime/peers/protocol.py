@@ -37,6 +37,11 @@ class PeerError(Exception):
     """The other worker cannot be used, for the reason given."""
 
 
+def check_version(version: int) -> None:
+    if version != VERSION:
+        raise PeerError(f"it speaks version {version} of the protocol, and this worker {VERSION}")
+
+
 class _Message(msgspec.Struct, tag=True, frozen=True):
     pass
 
@@ -207,10 +212,7 @@ class Line:
         magic, version, size = _HEADER.unpack(header)
         if magic != _MAGIC or size > (_MESSAGE_BYTES if self._greeted else _GREETING_BYTES):
             raise PeerError("it does not speak plait's protocol")
-        if version != VERSION:
-            raise PeerError(
-                f"it speaks version {version} of the protocol, and this worker {VERSION}"
-            )
+        check_version(version)
         self.fill(body := bytearray(size))
         try:
             message = _DECODER.decode(body)
