@@ -2,10 +2,12 @@
 
 import asyncio
 import socket
+import struct
 import time
 from types import SimpleNamespace
 
 import httpx
+import msgspec
 import numpy as np
 import psutil
 import pytest
@@ -15,7 +17,7 @@ from starlette.datastructures import Headers
 from plait.cache import CacheSpec
 from plait.config.options import read_options
 from plait.runtime.peers import protocol
-from plait.runtime.peers.protocol import Line, Terms
+from plait.runtime.peers.protocol import Line, PeerError, Terms
 from plait.runtime.stores.mover import Mover
 from plait.server import peers
 from support.places import POCKET
@@ -111,6 +113,15 @@ def test_silence_where_nothing_is_computed_ends_long_before_the_deadline(monkeyp
         with pytest.raises(TimeoutError):
             wait(line)
         assert line.seconds_left > 10
+
+
+def test_a_sound_message_of_another_version_is_refused():
+    ours, theirs = socket.socketpair()
+    body, version = msgspec.msgpack.encode(protocol.Received()), protocol.VERSION + 1
+    with theirs, Line(ours, time.monotonic() + 20) as line:
+        theirs.sendall(struct.pack("<6sHI", b"plait\1", version, len(body)) + body)
+        with pytest.raises(PeerError, match=f"speaks version {version} of the protocol"):
+            line.receive()
 
 
 def test_a_transfers_thread_does_not_stay_on_the_first_gpu(monkeypatch):
