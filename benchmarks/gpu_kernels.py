@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton.testing import do_bench
 
 from plait.bench.ceilings import read_bytes_per_second
+from plait.bench.timing import captured
 from plait.config.features import RocketSettings
 from plait.config.options import Options
 from plait.kernels import gpu
@@ -36,11 +37,8 @@ def report(name, moved_bytes=None, **kernels):
     """In a graph, with a cold L2 cache. `moved_bytes` adds the share of the read bandwidth."""
     times, found = [], {}
     for who, run in kernels.items():
-        run()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            run()
-        seconds = found[who] = do_bench(graph.replay, return_mode="median") / 1e3
+        replay = captured(run, torch.device("cuda"))
+        seconds = found[who] = do_bench(replay, return_mode="median") / 1e3
         share = f" ({moved_bytes / seconds / bandwidth():.0%})" if moved_bytes else ""
         times.append(f"{who} {seconds * 1e6:.0f} us{share}")
     print(f"{name}: {', '.join(times)}", flush=True)

@@ -59,6 +59,7 @@ def test_norms_and_gates(dtype):
         ((4, 2, 16, 0, False), 64),
         pytest.param((16, 4, 256, 64, True), 64, marks=real_size),
         pytest.param((32, 8, 128, 128, False), 32, marks=real_size),
+        pytest.param((6, 2, 128, 128, False), 64, marks=real_size),
     ],
     ids=str,
 )
@@ -70,6 +71,17 @@ def test_attention(dtype, shape, page_size):
     for got, want in zip(pages, wide[5], strict=True):
         assert_close(got, want, dtype)
     compare("paged_attention", (query, pages, shape[2] ** -0.5, gate, case.layout), dtype)
+
+
+@real_size
+@pytest.mark.parametrize("shape", [(16, 4, 256, 64, True), (32, 2, 128, 0, False)], ids=str)
+def test_attention_of_long_prefills_gives_the_same_bits_every_time(shape):
+    """Many waves of programs, so that a copy that races with a product would show."""
+    case = Case(torch.bfloat16, [], [(0, 3000, []), (4133, 1111, []), (8191, 1, []), (63, 130, [])])
+    arguments, gate = case.attention(*shape)
+    arguments = gpu.rotate_and_store(*arguments), arguments[5], 0.15, gate, case.layout
+    first, _ = compare("paged_attention", arguments, torch.bfloat16)
+    assert all(torch.equal(gpu.paged_attention(*arguments), first) for _ in range(20))
 
 
 @each_dtype
@@ -251,8 +263,10 @@ def test_routing(count, sigmoid, routing):
         (1, 7, 2, 80, 48, 1),
         (20, 7, 3, 144, 80, 2),
         (70, 4, 2, 144, 80, 2),
+        (140, 4, 2, 144, 80, 2),
         (9, 4, 2, 144, 160, 2, True),
         pytest.param((700, 16, 6, 2688, 1856, 1), marks=real_size),
+        pytest.param((700, 16, 6, 1024, 512, 2), marks=real_size),
         pytest.param((700, 16, 6, 1024, 512, 2, True), marks=real_size),
     ],
     ids=str,

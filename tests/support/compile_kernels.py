@@ -88,7 +88,7 @@ def main(dtype):
     gpu.selective_scan(*case.scan(2, 32, 256, 128))
     gpu.route(case.random(2, 512), None, Routing(10))
     gpu.route(case.small(2, 256), case.small(256), Routing(8, True, 2.5, 8, 4))
-    for tokens in (2, 200):
+    for tokens in (2, 100, 200):
         gpu.expert_mlp(*case.experts(tokens, 4, 2, 2688, 1856, parts=1))
         gpu.expert_mlp(*case.experts(tokens, 4, 2, 2048, 512, parts=2))
         gpu.expert_mlp(*case.experts(tokens, 4, 2, 2048, 512, parts=2, fp8=True))

@@ -228,7 +228,7 @@ class Splitting(NamedTuple):
     programs_each: int = 1
     """For one split."""
     bound_by_memory: bool = True
-    """Otherwise programs run one at a time, and more of them even the waves out."""
+    """Otherwise programs run one at a time, and a large batch needs more to even the waves out."""
     domains: Ints | None = None
     """Of each decode, if the step forks."""
     num_lanes: int = 1
@@ -243,7 +243,9 @@ def plan_decodes(lengths: Ints, splitting: Splitting) -> dict[str, Ints]:
     processors, programs_each, bound_by_memory, domains, num_lanes = splitting
     programs, all_units = len(lengths) * programs_each, -(-lengths // SPLIT_UNIT_TOKENS)
     per_processor = programs_per_processor(programs, processors)
-    wanted = splitting.wanted(per_processor if bound_by_memory else MAX_PROGRAMS_PER_PROCESSOR)
+    if not bound_by_memory and programs > processors:
+        per_processor = MAX_PROGRAMS_PER_PROCESSOR
+    wanted = splitting.wanted(per_processor)
     splits = np.full((num_lanes, len(lengths) + wanted, 4), -1, np.int32)
     merges = np.full((num_lanes, min(len(lengths), max(1, wanted // 2)), 4), -1, np.int32)
     for lane in range(num_lanes):

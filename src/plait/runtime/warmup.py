@@ -1,4 +1,4 @@
-"""Runs the largest steps once on a GPU, to compile every kernel and to measure their memory."""
+"""Runs steps of every kind once on a GPU, to compile each kernel and to measure their memory."""
 
 from dataclasses import replace
 
@@ -30,6 +30,10 @@ def warm_up(executor: LocalExecutor, settings: Settings) -> int:
         executor.submit(_largest_plan(limits, 0, sampling))()
     mixed = _largest_plan(limits, limits.num_rows // 2, Sampling())
     executor.submit(_at_the_far_end(mixed, limits))()
+    # Experts choose their blocks by the step's size, and keep a choice over a factor of four.
+    count = min(limits.max_batch_tokens, limits.max_seq_len)
+    while count := count // 3:
+        executor.submit(_plan(np.array([count]), 0, Sampling()))()
     if pruning := limits.pruning_of(limits.max_seq_len):
         window = _at_the_far_end(_plan(np.array([pruning.window]), 0, Sampling()), limits)
         executor.submit(replace(window, pruned=[0]))()

@@ -9,7 +9,13 @@ from torch import Tensor
 
 from plait.kernels.gpu.matmul import dot, padded
 from plait.kernels.gpu.overlap import await_inputs, early
-from plait.kernels.gpu.screening import bars_for, needed_tiles, own_list, query_block
+from plait.kernels.gpu.screening import (
+    bars_for,
+    needed_tiles,
+    own_list,
+    prefill_blocking,
+    query_block,
+)
 from plait.kernels.gpu.selection import decode_selected
 from plait.kernels.gpu.softmax import fold, run_splits, split_span
 from plait.kernels.interface import KvPages, Selection, Skipping
@@ -173,7 +179,7 @@ def paged_attention(
     where = layout.page_table, layout.rows, layout.positions
     strides = scale * math.log2(math.e), pages.keys.stride(0), layout.page_table.stride(0)
     gate_strides = (0, 0) if gate is None else gate.stride()[:2]
-    shape = heads, kv_heads, size, page_size, tile
+    shape = heads, kv_heads, size, page_size
     if layout.num_decodes and isinstance(sparsity, Selection):
         decode_selected(query, pages, scale, gate, layout, sparsity, out)
     elif layout.num_decodes:
@@ -186,7 +192,7 @@ def paged_attention(
         def attend(splits: Tensor, *results: Tensor) -> None:
             _decode_splits[(len(splits) * kv_heads,)](
                 splits, *results, query, *pages, gate, out, *where, *skips, *strides,
-                *gate_strides, *shape[:-1], own_tile, padded(heads // kv_heads), block,
+                *gate_strides, *shape, own_tile, padded(heads // kv_heads), block,
                 num_warps=4, num_stages=stages, **({} if layout.lanes else early()),
             )  # fmt: skip
 
@@ -197,8 +203,12 @@ def paged_attention(
             log_factor = _log2(skipping.prefill)
             lists = needed_tiles(query, pages.keys, strides[0], log_factor, skipping.tiles, layout)
             list_stride = lists.stride(0)
-        _prefill[len(layout.query_tiles) * heads, QUERY_TILE_TOKENS // block_queries](
+        kernel, (by_hand, blocking) = _prefill, prefill_blocking(query, pages.keys)
+        if by_hand:
+            from plait.kernels.gpu.prefill_hopper import attend as kernel
+        kernel[len(layout.query_tiles) * heads, QUERY_TILE_TOKENS // block_queries](
             query, *pages, gate, out, *where, layout.query_tiles, lists, list_stride, *strides,
-            *gate_strides, *shape, block_queries, block, num_warps=8, num_stages=2 if wide else 3,
+            *gate_strides, *shape, *blocking, num_warps=4 if by_hand else 8,
+            num_stages=2 if wide else 3,
         )  # fmt: skip
     return out

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from plait.kernels.gpu.matmul import dot, padded
 from plait.kernels.gpu.overlap import begin_short, early
-from plait.kernels.gpu.recurrence import softplus, step_rows, taken_in
+from plait.kernels.gpu.recurrence import scan_stages, softplus, step_rows, taken_in
 from plait.kernels.interface import DeltaGates
 from plait.kernels.layout import PIECE_TOKENS, Layout
 
@@ -123,7 +123,7 @@ def _scan(
     query, key, value, solvers, mixers, scales, states, out, sources, targets, piece_offsets,
     pieces, num_decodes, token_stride, state_stride,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
-    BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr, PIECE: tl.constexpr,
+    BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr, PIECE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Carry one slice of a state through a prefill's pieces. It stays in float32 registers."""
     head, prefill = tl.program_id(1), tl.program_id(2)
@@ -141,7 +141,7 @@ def _scan(
     value_at = steps[:, None] * token_stride + head * VALUE + vs[None, :]
     square_at = (steps[:, None] * HEADS + head) * PIECE + steps[None, :]
     out_at = (steps[:, None] * HEADS + head) * VALUE + vs[None, :]
-    for piece in range(begin, end):
+    for piece in tl.range(begin, end, num_stages=STAGES):
         first = tl.load(pieces + 4 * piece).to(tl.int64)
         live = (steps < tl.load(pieces + 4 * piece + 1))[:, None]
         in_key, in_value = live & (ks < KEY)[None, :], live & (vs < VALUE)[None, :]
@@ -202,7 +202,7 @@ def gated_delta_rule(
         _scan[triton.cdiv(value_size, block_value), heads, layout.num_prefills](
             query, key, value, solvers, mixers, scales, states, out, layout.sources,
             layout.targets, layout.piece_offsets, layout.pieces, layout.num_decodes, token_stride,
-            states.stride(0), *shape, block_value, PIECE_TOKENS,
-            num_warps=8 if wide else 4, num_stages=1 if wide else 3,
+            states.stride(0), *shape, block_value, PIECE_TOKENS, scan_stages(key),
+            num_warps=8 if wide else 4,
         )  # fmt: skip
     return out

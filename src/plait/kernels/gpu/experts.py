@@ -7,11 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from plait.kernels.gpu.device import has_room
 from plait.kernels.gpu.matmul import dot
 from plait.kernels.gpu.routing import Tiles, tiles_by_expert
 from plait.kernels.interface import FP8_BLOCK, Choices, Matrices
 
 _FP8_BLOCK = tl.constexpr(FP8_BLOCK)
+# For one row of a tile, in registers.
+_MAX_TOTALS = 256
 
 
 class Blocking(NamedTuple):
@@ -20,10 +23,13 @@ class Blocking(NamedTuple):
     inputs: int
     """Divides `FP8_BLOCK`, so that one scale covers a step."""
     stages: int
+    warps: int = 4
 
 
 # With few rows to a matrix only reading it takes time; with many, the arithmetic does.
 FEW_ROWS, MANY_ROWS = Blocking(16, 64, 128, 3), Blocking(64, 128, 64, 3)
+# A long prompt gives each expert so many rows that smaller tiles would wait for the L2 cache.
+MOST_ROWS = Blocking(128, 256, 64, 4, 8)
 # float32 products run without tensor cores, where large tiles only spill.
 _FLOAT32 = Blocking(16, 64, 32, 2)
 
@@ -102,17 +108,23 @@ def _multiply(
     *stack, outputs, inputs = matrices.values.shape
     num_rows = len(tiles.order if tiles else x)
     num_tiles = len(tiles.spans) if tiles else triton.cdiv(num_rows, blocking.rows)
-    out = x.new_empty(num_rows, outputs)
+    out, parts = x.new_empty(num_rows, outputs), stack[-1] if stack else 1
+    blocking = blocking._replace(outputs=min(blocking.outputs, _MAX_TOTALS // parts))
     _project[(num_tiles * triton.cdiv(outputs, blocking.outputs),)](
         x, *matrices, out, *(tiles or (None, None)), shares, num_rows, num_rows // len(x), activate,
-        stack[-1] if stack else 1, outputs, inputs, matrices.outputs_per_scale, *blocking[:3],
-        num_warps=4, num_stages=blocking.stages,
+        parts, outputs, inputs, matrices.outputs_per_scale, *blocking[:3],
+        num_warps=blocking.warps, num_stages=blocking.stages,
     )  # fmt: skip
     return out
 
 
 def expert_mlp(x: Tensor, choices: Choices, up: Matrices, down: Matrices, hits: Tensor) -> Tensor:
-    blocking = _blocking(x, choices.experts.numel() / len(hits))
+    rows_each = choices.experts.numel() / len(hits)
+    blocking = _blocking(x, rows_each)
+    # 8-bit weights need registers for a second set of totals.
+    plain = up.scales is None and down.scales is None
+    if blocking is MANY_ROWS and rows_each > MANY_ROWS.rows and plain and has_room(x.device):
+        blocking = MOST_ROWS
     tiles = tiles_by_expert(choices, hits, blocking.rows)
     inner = _multiply(x, up, blocking, tiles, activate=True)
     each = _multiply(inner, down, blocking, tiles, choices.shares).unflatten(0, (len(x), -1))

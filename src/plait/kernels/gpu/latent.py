@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from plait.kernels.gpu.device import suits_gluon
 from plait.kernels.gpu.matmul import dot, padded
 from plait.kernels.gpu.softmax import fold, run_splits, split_span
 from plait.kernels.interface import KvPages
@@ -79,17 +80,6 @@ def _attend(
     tl.store(out + own * RANK + ls, total, real & (ls < RANK))
 
 
-def _suits_hopper_kernel(query: Tensor, pages: KvPages) -> bool:
-    """Gluon has no interpreter, and its interface changes from one Triton to the next."""
-    return (
-        not triton.knobs.runtime.interpret
-        and triton.__version__.startswith("3.6.")
-        and triton.runtime.driver.active.get_current_target().arch == 90
-        and query.itemsize == 2
-        and (pages.values.shape[1], pages.keys.shape[3], pages.values.shape[3]) == (64, 64, 512)
-    )
-
-
 def latent_attention(
     query: Tensor,
     latent_query: Tensor,
@@ -107,7 +97,7 @@ def latent_attention(
     listed = (None, 0) if chosen is None else (chosen, chosen.shape[1])
     blocking: list[Any] = [block_heads, tile, padded(key_size), padded(rank), *listed]
     kernel, num_split = _attend, layout.num_decodes if chosen is None else 0
-    if chosen is None and _suits_hopper_kernel(query, pages):
+    if chosen is None and (key_size, rank) == (64, 512) and suits_gluon(query, pages.keys):
         from plait.kernels.gpu import latent_hopper
 
         kernel, blocking = latent_hopper.attend, [64]

@@ -1,4 +1,4 @@
-"""`latent._attend` for Hopper's tensor cores, written in Gluon, Triton's lower level.
+"""`latent._attend` for Hopper's tensor cores, in Gluon.
 
 The queries and two pages of latents fill a multiprocessor's shared memory. Triton's own
 pipeline needs a third buffer to overlap copies with products, so this one is scheduled by hand.
@@ -10,30 +10,17 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
+from plait.kernels.gpu.hopper import SHARED, barrier, by_rows, start_copy
 from plait.kernels.gpu.softmax import split_span
-
-_WIDE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
-_NARROW = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [8, 1], [1, 0]))
 
 
 @gluon.jit
 def _widened(narrow, wide):
     """A slice at a time, since the running totals take half of the registers."""
     for part in gl.static_range(narrow.shape[1] // 64):
-        values = narrow.slice(64 * part, 64, dim=1).load(_NARROW)
+        values = narrow.slice(64 * part, 64, dim=1).load(by_rows(narrow.dtype, gl.num_warps()))
         wide.slice(64 * part, 64, dim=1).store(values.to(wide.dtype))
     return wide
-
-
-@gluon.jit
-def _start_copy(tile, first_row, count: gl.tensor):
-    """Rows from `count` on are not read, and become zero."""
-    narrow: gl.constexpr = tile.dtype.primitive_bitwidth == 8
-    layout: gl.constexpr = _NARROW if narrow else _WIDE
-    rows = gl.arange(0, tile.shape[0], gl.SliceLayout(1, layout))[:, None]
-    columns = gl.arange(0, tile.shape[1], gl.SliceLayout(0, layout))[None, :]
-    cells = first_row + (rows * tile.shape[1] + columns)
-    async_copy.async_copy_global_to_shared(tile, cells, rows < count)
 
 
 @gluon.jit(do_not_specialize=["num_decodes", "table_stride"])
@@ -58,25 +45,24 @@ def attend(
             return
 
     dtype: gl.constexpr = query.dtype.element_ty
-    shared: gl.constexpr = gl.NVMMASharedLayout(128, 16)
-    queries = gl.allocate_shared_memory(dtype, [BLOCK_HEADS, KEY], shared)
-    latent_queries = gl.allocate_shared_memory(dtype, [BLOCK_HEADS, RANK], shared)
+    queries = gl.allocate_shared_memory(dtype, [BLOCK_HEADS, KEY], SHARED)
+    latent_queries = gl.allocate_shared_memory(dtype, [BLOCK_HEADS, RANK], SHARED)
     stored: gl.constexpr = keys.dtype.element_ty
     narrow: gl.constexpr = stored.primitive_bitwidth == 8
-    as_stored: gl.constexpr = gl.NVMMASharedLayout(64, 8) if narrow else shared
+    as_stored: gl.constexpr = gl.NVMMASharedLayout(64, 8) if narrow else SHARED
     key_pages = gl.allocate_shared_memory(stored, [2, PAGE, KEY], as_stored)
     latent_pages = gl.allocate_shared_memory(stored, [2, PAGE, RANK], as_stored)
     if narrow:
-        wide_key = gl.allocate_shared_memory(dtype, [PAGE, KEY], shared)
-        wide_latent = gl.allocate_shared_memory(dtype, [PAGE, RANK], shared)
-    all_shares = gl.allocate_shared_memory(dtype, [BLOCK_HEADS, PAGE], shared)
+        wide_key = gl.allocate_shared_memory(dtype, [PAGE, KEY], SHARED)
+        wide_latent = gl.allocate_shared_memory(dtype, [PAGE, RANK], SHARED)
+    all_shares = gl.allocate_shared_memory(dtype, [BLOCK_HEADS, PAGE], SHARED)
     own = token.to(gl.int64) * HEADS + first_head
-    _start_copy(queries, query + own * KEY, HEADS - first_head)
-    _start_copy(latent_queries, latent_query + own * RANK, HEADS - first_head)
+    start_copy(queries, query + own * KEY, HEADS - first_head, KEY)
+    start_copy(latent_queries, latent_query + own * RANK, HEADS - first_head, RANK)
     table = page_table + gl.load(rows + token) * table_stride + begin // PAGE
     page = gl.load(table).to(gl.int64) * page_stride
-    _start_copy(key_pages.index(0), keys + page, end - begin)
-    _start_copy(latent_pages.index(0), values + page, end - begin)
+    start_copy(key_pages.index(0), keys + page, end - begin, KEY)
+    start_copy(latent_pages.index(0), values + page, end - begin, RANK)
     async_copy.commit_group()
     next_slot = gl.load(table + 1, begin + PAGE < end, other=0)
 
@@ -94,18 +80,18 @@ def attend(
         key, latent = key_pages.index(step % 2), latent_pages.index(step % 2)
         async_copy.wait_group(0)
         if narrow:
-            gl.thread_barrier()
+            barrier()
             key, latent = _widened(key, wide_key), _widened(latent, wide_latent)
         hopper.fence_async_shared()
-        gl.thread_barrier()
+        barrier()
         scores = gl.zeros([BLOCK_HEADS, PAGE], gl.float32, by_token)
         pending = hopper.warpgroup_mma(queries, key.permute((1, 0)), scores, is_async=True)
         pending = hopper.warpgroup_mma(
             latent_queries, latent.permute((1, 0)), pending, is_async=True
         )
         page = next_slot.to(gl.int64) * page_stride
-        _start_copy(key_pages.index(1 - step % 2), keys + page, left - PAGE)
-        _start_copy(latent_pages.index(1 - step % 2), values + page, left - PAGE)
+        start_copy(key_pages.index(1 - step % 2), keys + page, left - PAGE, KEY)
+        start_copy(latent_pages.index(1 - step % 2), values + page, left - PAGE, RANK)
         async_copy.commit_group()
         next_slot = gl.load(table + step + 2, left > 2 * PAGE, other=0)
         scores = hopper.warpgroup_mma_wait(0, [pending])
@@ -117,7 +103,7 @@ def attend(
         all_shares.store(shares.to(dtype))
         total *= gl.convert_layout(kept, by_head)[:, None]
         hopper.fence_async_shared()
-        gl.thread_barrier()
+        barrier()
         total = hopper.warpgroup_mma(all_shares, latent, total)
     async_copy.wait_group(0)
 

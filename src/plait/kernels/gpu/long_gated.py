@@ -1,13 +1,11 @@
 """A gated projection of many tokens. After cuBLAS, the gate would read the whole product again."""
 
-from functools import cache
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from plait.kernels.gpu.device import hopper_processors
 from plait.kernels.gpu.matmul import dot
 
 _BLOCK, _BLOCK_INPUTS, _STAGES = 128, 64, 3
@@ -36,16 +34,8 @@ def _project_gated(
         out.store([token, output], (gate * tl.sigmoid(gate) * value).to(out.dtype))
 
 
-@cache
-def hopper_processors(device: torch.device) -> int:
-    """0 on any other device, for which the blocks were not sized."""
-    if device.type != "cuda":
-        return 0
-    properties = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count if properties.major == 9 else 0
-
-
 def is_long(x: Tensor, weight: Tensor) -> bool:
+    """The blocks were sized for Hopper alone."""
     outputs, processors = len(weight) // 2, hopper_processors(x.device)
     aligned = x.itemsize == 2 and x.is_contiguous() and x.shape[1] % 8 == outputs % 8 == 0
     return aligned and 0 < _MIN_TILES_EACH * processors <= len(x) * outputs // _BLOCK**2

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from plait.kernels.gpu.matmul import dot, padded
 from plait.kernels.gpu.overlap import begin_short, early
-from plait.kernels.gpu.recurrence import softplus, step_rows, taken_in
+from plait.kernels.gpu.recurrence import scan_stages, softplus, step_rows, taken_in
 from plait.kernels.interface import ScanGates
 from plait.kernels.layout import PIECE_TOKENS, Layout
 
@@ -62,7 +62,7 @@ def _scan(
     query, key, value, time, rate, bias, skip, min_step, max_step, states, out, sources, targets,
     piece_offsets, pieces, num_decodes, token_stride, time_stride, state_stride,
     GROUPS: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
-    BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr, PIECE: tl.constexpr,
+    BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr, PIECE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Carry one slice of a state through a prefill's pieces. It stays in float32 registers."""
     head, prefill = tl.program_id(1), tl.program_id(2)
@@ -80,7 +80,7 @@ def _scan(
     key_at = steps[:, None] * token_stride + head // (HEADS // GROUPS) * KEY + ks[None, :]
     value_at = steps[:, None] * token_stride + head * VALUE + vs[None, :]
     out_at = (steps[:, None] * HEADS + head) * VALUE + vs[None, :]
-    for piece in range(begin, end):
+    for piece in tl.range(begin, end, num_stages=STAGES):
         first = tl.load(pieces + 4 * piece).to(tl.int64)
         live = steps < tl.load(pieces + 4 * piece + 1)
         in_key = live[:, None] & (ks < KEY)[None, :]
@@ -127,6 +127,6 @@ def selective_scan(
         block_value, wide = min(32, padded(value_size)), value.dtype == torch.float32
         _scan[triton.cdiv(value_size, block_value), heads, layout.num_prefills](
             *given, layout.piece_offsets, layout.pieces, layout.num_decodes, *strides, *shape,
-            block_value, PIECE_TOKENS, num_warps=16 if wide else 4, num_stages=1 if wide else 3,
+            block_value, PIECE_TOKENS, scan_stages(key), num_warps=16 if wide else 4,
         )  # fmt: skip
     return out

@@ -1,6 +1,5 @@
 """Projections of a few tokens, where only reading the weights takes time."""
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -9,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
+from plait.kernels.gpu.device import has_room
 from plait.kernels.gpu.long_gated import is_long, project_long
 from plait.kernels.gpu.matmul import dot, padded
 from plait.kernels.gpu.overlap import await_inputs, early, let_next_start
@@ -17,7 +17,6 @@ from plait.kernels.gpu.pointwise import silu_gate
 _MAX_TOKENS = 64
 # Fewer make too few programs to keep memory busy.
 _MIN_OUTPUTS = 3072
-_SHARED_BYTES = 200 << 10
 
 
 class _Blocking(NamedTuple):
@@ -87,17 +86,9 @@ def project_few(
     return out
 
 
-@cache
-def _has_room(device: torch.device) -> bool:
-    if device.type == "cpu":
-        return True
-    properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
-    return bool(properties["max_shared_mem"] >= _SHARED_BYTES)
-
-
 def _suits(x: Tensor, weight: Tensor, outputs: int) -> bool:
     shaped = 0 < len(x) <= _MAX_TOKENS and outputs >= _MIN_OUTPUTS and x.shape[1] % 16 == 0
-    return shaped and x.itemsize == 2 and x.is_contiguous() and _has_room(weight.device)
+    return shaped and x.itemsize == 2 and x.is_contiguous() and has_room(weight.device)
 
 
 def linear(

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from plait.kernels.gpu.device import has_room
+
 # Many single-warp programs keep the most loads in flight, and need no barrier.
 _STEP_TILE_BYTES = 2048
 
@@ -12,6 +14,16 @@ def step_rows(states: Tensor) -> int:
     """The rows of a state that one program of a single step takes."""
     row_bytes = max(128, triton.next_power_of_2(states.shape[-1])) * states.itemsize
     return max(1, _STEP_TILE_BYTES // row_bytes)
+
+
+def scan_stages(key: Tensor) -> int:
+    """Looking up a piece takes stages too, so five read two pieces ahead, and three read one.
+
+    A scan's loop must name the count itself, or its small loads are left out and each one stalls.
+    """
+    if key.itemsize == 4:
+        return 1
+    return 5 if key.shape[-1] <= 128 and has_room(key.device) else 3
 
 
 @triton.jit

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from plait.kernels.gpu.device import suits_gluon
 from plait.kernels.gpu.matmul import dot, padded
 from plait.kernels.layout import QUERY_TILE_TOKENS, Layout, attention_tiles
 
@@ -34,6 +35,23 @@ def own_list(lists, list_stride):
         lists
         + (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)).to(tl.int64) * list_stride
     )
+
+
+@triton.jit
+def extend_list(own, listed, needed, indices, table, PAGE: tl.constexpr, TILE: tl.constexpr):
+    """Add those of the tiles at `indices` that are `needed`. Returns the new count."""
+    firsts = indices * TILE
+    slots = tl.load(table + firsts // PAGE, needed > 0, other=0)
+    places = own + listed + tl.cumsum(needed, 0)
+    tl.store(places, slots * (PAGE // TILE) + firsts % PAGE // TILE, needed > 0)
+    return listed + tl.sum(needed)
+
+
+@triton.jit
+def close_list(own, listed, tiles, start, count, TILE: tl.constexpr):
+    tl.store(own, listed)
+    tl.atomic_add(tiles, tl.cdiv(start + count, TILE), sem="relaxed")
+    tl.atomic_add(tiles + 1, start // TILE - listed, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["table_stride", "list_stride"])
@@ -67,14 +85,16 @@ def _screen(
             bits |= (best - peak >= bars).to(tl.int32) << (index - group)
             peak = tl.maximum(peak, best)
         needed = tl.max((bits[:, None] >> steps[None, :]) & 1, 0)
-        firsts = (group + steps) * TILE
-        slots = tl.load(table + firsts // PAGE, needed > 0, other=0)
-        places = own + listed + tl.cumsum(needed, 0)
-        tl.store(places, slots * (PAGE // TILE) + firsts % PAGE // TILE, needed > 0)
-        listed += tl.sum(needed)
-    tl.store(own, listed)
-    tl.atomic_add(tiles, tl.cdiv(start + count, TILE), sem="relaxed")
-    tl.atomic_add(tiles + 1, before - listed, sem="relaxed")
+        listed = extend_list(own, listed, needed, group + steps, table, PAGE, TILE)
+    close_list(own, listed, tiles, start, count, TILE)
+
+
+def prefill_blocking(query: Tensor, keys: Tensor) -> tuple[bool, tuple[int, ...]]:
+    """Whether the hand-scheduled kernels suit, and the last arguments of the kernels that do."""
+    block_queries, tile = attention_tiles(keys.shape[1], query.dtype)
+    if query.shape[2] in (128, 256) and keys.itemsize == 2 and suits_gluon(query, keys):
+        return True, (block_queries,)
+    return False, (tile, block_queries, padded(query.shape[2]))
 
 
 def needed_tiles(
@@ -88,10 +108,13 @@ def needed_tiles(
     block_queries, tile = attention_tiles(page_size, query.dtype)
     grid = len(layout.query_tiles) * heads, QUERY_TILE_TOKENS // block_queries
     lists = layout.page_table.new_empty(grid[0] * grid[1], 1 + layout.longest // tile)
-    _screen[grid](
+    kernel, (by_hand, blocking) = _screen, prefill_blocking(query, keys)
+    if by_hand:
+        from plait.kernels.gpu.screening_hopper import screen as kernel
+    kernel[grid](
         query, keys, lists, layout.page_table, layout.rows, layout.positions, layout.query_tiles,
         tiles, log_factor, scale, keys.stride(0), layout.page_table.stride(0), lists.stride(0),
-        heads, kv_heads, size, page_size, tile, block_queries, padded(size),
+        heads, kv_heads, size, page_size, *blocking,
         num_warps=8, num_stages=2 if query.itemsize == 4 else _STAGES,
     )  # fmt: skip
     return lists
