@@ -1,5 +1,6 @@
 """Products with weights: plain, gated, and block-scaled 8-bit."""
 
+import math
 from functools import cache
 
 import torch
@@ -16,7 +17,9 @@ _X86_WITH_ONEDNN = (
 )
 # A call to oneDNN takes longer to set up than a product with fewer weights takes to run.
 _MIN_WEIGHTS = 1 << 18
-_FEW_TOKENS = 64
+_FEW_TOKENS, _VERY_FEW_TOKENS = 64, 8
+# With only AVX2, oneDNN takes half as long again over a weight that is stored by column.
+_BY_COLUMN = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def dequantized(matrices: Matrices, dtype: torch.dtype) -> Tensor:
@@ -44,12 +47,14 @@ def linear(
 
 
 def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
-    return silu_gate(linear(x, weight))
+    # The product may come transposed, and the gate halves what there is to turn back.
+    product = _product(x, weight) if _avoids_mkl(weight) and x.numel() else F.linear(x, weight)
+    return silu_gate(product).contiguous()
 
 
 def laid_out(empty: Tensor) -> Tensor:
     """The memory of a weight that is yet to be filled, in the order that `linear` reads fastest."""
-    return empty.view(empty.shape[::-1]).T if _avoids_mkl(empty) else empty
+    return empty.view(empty.shape[::-1]).T if _BY_COLUMN and _avoids_mkl(empty) else empty
 
 
 def _avoids_mkl(weight: Tensor) -> bool:
@@ -61,6 +66,13 @@ def _avoids_mkl(weight: Tensor) -> bool:
 def _product(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T`, by whichever routine reads `weight` where it lies."""
     onednn, by_row = torch.ops.mkldnn._linear_pointwise.default, weight.stride(1) == 1
+    if by_row and x.shape[0] <= _VERY_FEW_TOKENS and not _BY_COLUMN:
+        # One product this narrow would be left to one thread, but a batch is shared out.
+        outputs, inputs = weight.shape
+        count = math.gcd(outputs, 4 * torch.get_num_threads())
+        return (
+            torch.bmm(weight.view(count, -1, inputs), x.T.expand(count, -1, -1)).view(outputs, -1).T
+        )
     if by_row and x.shape[0] <= _FEW_TOKENS:
         # oneDNN would repack rows that came as its second operand.
         return onednn(weight, x.contiguous(), None, "none", [], "").T
