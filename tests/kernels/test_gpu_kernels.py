@@ -279,7 +279,7 @@ def test_experts(dtype, shape):
     # As on a rank that lacks the last expert.
     x, choices, *matrices, hits = arguments
     fewer = (Matrices(*(None if part is None else part[:-1] for part in one)) for one in matrices)
-    compare("expert_mlp", (x, choices._replace(partial=True), *fewer, hits[:-1]), dtype)
+    compare("expert_mlp", (x, choices._replace(elsewhere=1), *fewer, hits[:-1]), dtype)
 
 
 @each_dtype

@@ -110,8 +110,8 @@ class Choices(NamedTuple):
 
     experts: Tensor
     shares: Tensor
-    partial: bool = False
-    """One past the last expert may occur. It stands for another rank's, and adds nothing."""
+    elsewhere: int = 0
+    """How many experts other ranks have. One past the last here means those, and adds nothing."""
 
 
 class Kernels(Protocol):

@@ -138,9 +138,8 @@ class Moe(Layer):
         choices = step.kernels.route(logits, self.rank_bias, self.routing)
         if len(self.hits) < len(self.router):
             local, count = choices.experts - self.up.experts.start, len(self.hits)
-            choices = Choices(
-                local.clamp(max=count).masked_fill_(local < 0, count), choices.shares, True
-            )
+            local = local.clamp(max=count).masked_fill_(local < 0, count)
+            choices = Choices(local, choices.shares, len(self.router) - count)
         own = self.narrow(x, step) if self.narrow else x
         out = step.kernels.expert_mlp(own, choices, self.up.matrices, self.down.matrices, self.hits)
         out = self.widen(out, step) if self.widen else out

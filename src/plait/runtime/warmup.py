@@ -1,5 +1,6 @@
 """Runs steps of every kind once on a GPU, to compile each kernel and to measure their memory."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -30,10 +31,8 @@ def warm_up(executor: LocalExecutor, settings: Settings) -> int:
         executor.submit(_largest_plan(limits, 0, sampling))()
     mixed = _largest_plan(limits, limits.num_rows // 2, Sampling())
     executor.submit(_at_the_far_end(mixed, limits))()
-    # Experts choose their blocks by the step's size, and keep a choice over a factor of four.
-    count = min(limits.max_batch_tokens, limits.max_seq_len)
-    while count := count // 3:
-        executor.submit(_plan(np.array([count]), 0, Sampling()))()
+    for plan in smaller_plans(limits):
+        executor.submit(plan)()
     if pruning := limits.pruning_of(limits.max_seq_len):
         window = _at_the_far_end(_plan(np.array([pruning.window]), 0, Sampling()), limits)
         executor.submit(replace(window, pruned=[0]))()
@@ -46,6 +45,15 @@ def warm_up(executor: LocalExecutor, settings: Settings) -> int:
             )()
     step_bytes = torch.cuda.memory_reserved(device) - idle_bytes
     return int(step_bytes * _MARGIN_SHARE) + _MARGIN_BYTES
+
+
+def smaller_plans(limits: Limits) -> Iterator[Plan]:
+    """Experts choose their blocks by a step's tokens, and keep a choice over a factor of four."""
+    count = min(limits.max_batch_tokens, limits.num_rows * limits.max_seq_len)
+    while count > 1:
+        count = -(-count // 3)
+        rows = -(-count // limits.max_seq_len)
+        yield _plan(np.full(rows, count // rows), 0, Sampling())
 
 
 def _largest_plan(limits: Limits, num_decodes: int, sampling: Sampling) -> Plan:

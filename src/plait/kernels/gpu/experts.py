@@ -119,7 +119,7 @@ def _multiply(
 
 
 def expert_mlp(x: Tensor, choices: Choices, up: Matrices, down: Matrices, hits: Tensor) -> Tensor:
-    rows_each = choices.experts.numel() / len(hits)
+    rows_each = choices.experts.numel() / (len(hits) + choices.elsewhere)
     blocking = _blocking(x, rows_each)
     # 8-bit weights need registers for a second set of totals.
     plain = up.scales is None and down.scales is None
@@ -128,7 +128,7 @@ def expert_mlp(x: Tensor, choices: Choices, up: Matrices, down: Matrices, hits: 
     tiles = tiles_by_expert(choices, hits, blocking.rows)
     inner = _multiply(x, up, blocking, tiles, activate=True)
     each = _multiply(inner, down, blocking, tiles, choices.shares).unflatten(0, (len(x), -1))
-    if choices.partial:
+    if choices.elsewhere:
         each.masked_fill_((choices.experts == len(hits))[..., None], 0)
     return each.sum(1)
 

@@ -73,6 +73,7 @@ def _answer(ring, span, own, STRIDE: gl.constexpr, SKIPPED: gl.constexpr):
     for turn in range(gl.cdiv(end - begin, PAGE)):
         at, lap = 2 * turn % _BUFFERS, 2 * turn // _BUFFERS
         mbarrier.wait(filled.index(at), lap % 2)
+        hopper.fence_async_shared()
         key = buffers.index(at).permute((1, 0))
         scores = hopper.warpgroup_mma(queries, key, blank, use_acc=False)
         barrier()
@@ -85,6 +86,7 @@ def _answer(ring, span, own, STRIDE: gl.constexpr, SKIPPED: gl.constexpr):
         total *= gl.convert_layout(kept, by_row)[:, None]
         left = gl.convert_layout(shares.to(dtype), gl.DotOperandLayout(0, by_column, 2))
         mbarrier.wait(filled.index(at + 1), lap % 2)
+        hopper.fence_async_shared()
         total = hopper.warpgroup_mma(left, buffers.index(at + 1), total)
         barrier()
         mbarrier.arrive(emptied.index(at + 1))

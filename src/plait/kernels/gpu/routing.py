@@ -110,7 +110,7 @@ def tiles_by_expert(choices: Choices, hits: Tensor, tile_size: int) -> Tiles:
     """The number of tiles depends only on shapes. One that starts at or past its end is empty."""
     experts, count, num_experts = choices.experts, choices.experts.numel(), len(hits)
     num_tiles = count // tile_size + min(num_experts, count)
-    spans = (experts.new_zeros if choices.partial else experts.new_empty)(num_tiles, 3)
+    spans = (experts.new_zeros if choices.elsewhere else experts.new_empty)(num_tiles, 3)
     tiles = Tiles(experts.new_empty(count), spans)
     _sort[(num_experts,)](experts, *tiles, hits, count, tile_size, 1024)
     return tiles

@@ -61,6 +61,7 @@ def screen(
         for index in range(group, gl.minimum(group + 32, before)):
             async_copy.wait_group(ahead - 1)
             barrier()
+            hopper.fence_async_shared()
             key = key_pages.index(index % _BUFFERS).permute((1, 0))
             scoring = hopper.warpgroup_mma(queries, key, blank, use_acc=False, is_async=True)
             later = index + ahead
