@@ -59,9 +59,9 @@ def screen(
     for group in range(0, before, 32):
         bits = gl.zeros([BLOCK_QUERIES], gl.int32, by_query)
         for index in range(group, gl.minimum(group + 32, before)):
+            # As in Triton's own pipelines, any fence is left to the compiler.
             async_copy.wait_group(ahead - 1)
             barrier()
-            hopper.fence_async_shared()
             key = key_pages.index(index % _BUFFERS).permute((1, 0))
             scoring = hopper.warpgroup_mma(queries, key, blank, use_acc=False, is_async=True)
             later = index + ahead

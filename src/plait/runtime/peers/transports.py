@@ -5,6 +5,7 @@ registration, and a transfer that was given up cannot write into a slot that has
 """
 
 import importlib
+import os
 import queue
 import secrets
 import select
@@ -100,6 +101,9 @@ class Nixl(Tcp):
 
     def __init__(self, memory: Tensor) -> None:
         super().__init__(memory)
+        if memory.is_cuda:
+            # Where UCX expects a direct read to be slow, it takes a path that is far slower.
+            os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
         api, self._lock = _import_nixl(), threading.Lock()
         strict = api.nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT
         config = api.nixl_agent_config(enable_prog_thread=False, sync_mode=strict)
