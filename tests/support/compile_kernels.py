@@ -79,6 +79,8 @@ def main(dtype):
     gpu.gated_rms_norm(x.view(2, 32, 128), x.view(2, 32, 128), case.small(128), 1e-6)
     attention(case)
     sparse(case)
+    # Small pages take the general kernels, where the others take the hand-scheduled ones.
+    sparse(Case(dtype, [70], [(3, 70, [])], page_size=32))
     drafts(Case(dtype, [70] * 4, []))
     attention(Case(dtype, [70], [(3, 70, [])], kv_dtype=FP8))
     gpu.causal_conv(*case.conv(8192))

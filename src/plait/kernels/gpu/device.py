@@ -13,6 +13,7 @@ _SHARED_BYTES = 200 << 10
 _GLUON_VERSIONS = "3.6.", "3.7."
 
 
+@cache
 def is_hopper() -> bool:
     if triton.knobs.runtime.interpret:
         return False

@@ -90,10 +90,14 @@ def _project(
     tl.store(out + rows[:, None] * OUTPUTS + outputs[None, :], total, live[:, None] & real[None, :])
 
 
-def _blocking(x: Tensor, rows_per_matrix: float) -> Blocking:
+def _blocking(x: Tensor, rows_per_matrix: float, *used: Matrices) -> Blocking:
     if x.dtype == torch.float32:
         return _FLOAT32
-    return FEW_ROWS if rows_per_matrix <= FEW_ROWS.rows else MANY_ROWS
+    if rows_per_matrix <= FEW_ROWS.rows:
+        return FEW_ROWS
+    # 8-bit weights need registers for a second set of totals.
+    fits = all(one.scales is None for one in used) and has_room(x.device)
+    return MOST_ROWS if fits and rows_per_matrix > MANY_ROWS.rows else MANY_ROWS
 
 
 def _multiply(
@@ -120,11 +124,7 @@ def _multiply(
 
 def expert_mlp(x: Tensor, choices: Choices, up: Matrices, down: Matrices, hits: Tensor) -> Tensor:
     rows_each = choices.experts.numel() / (len(hits) + choices.elsewhere)
-    blocking = _blocking(x, rows_each)
-    # 8-bit weights need registers for a second set of totals.
-    plain = up.scales is None and down.scales is None
-    if blocking is MANY_ROWS and rows_each > MANY_ROWS.rows and plain and has_room(x.device):
-        blocking = MOST_ROWS
+    blocking = _blocking(x, rows_each, up, down)
     tiles = tiles_by_expert(choices, hits, blocking.rows)
     inner = _multiply(x, up, blocking, tiles, activate=True)
     each = _multiply(inner, down, blocking, tiles, choices.shares).unflatten(0, (len(x), -1))
@@ -134,4 +134,4 @@ def expert_mlp(x: Tensor, choices: Choices, up: Matrices, down: Matrices, hits: 
 
 
 def fp8_linear(x: Tensor, matrix: Matrices) -> Tensor:
-    return _multiply(x, matrix, _blocking(x, len(x)))
+    return _multiply(x, matrix, _blocking(x, len(x), matrix))
