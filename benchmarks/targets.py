@@ -1,7 +1,7 @@
 """Every speed target in one run, each as a ratio to a floor or a peer measured beside it.
 
 Usage: python benchmarks/targets.py [--out FOLDER] [PART ...]
-The parts are steps, attention, delta, serving and cpu. All but the last need a GPU.
+The parts are steps, layers, attention, delta, serving and cpu. All but the last need a GPU.
 """
 
 import argparse
@@ -81,6 +81,40 @@ def steps(model, _):
         Figure("prefill of 8,192 / its matmuls", report["prefill"][0]["ratio"], 1.25),
         Figure("first token after a hit / decode step", in_steps, 4),
     ]
+
+
+def first_layers():
+    """The published shapes, as far as the chosen layers, and those layers."""
+    from transformers import NemotronHConfig, Qwen3NextConfig
+
+    common = {"dtype": "bfloat16", "max_position_embeddings": 262144}
+    nano = NemotronHConfig(
+        hybrid_override_pattern="MEMEM*E",
+        hidden_size=2688,
+        num_key_value_heads=2,
+        mamba_num_heads=64,
+        n_routed_experts=128,
+        num_experts_per_tok=6,
+        moe_intermediate_size=1856,
+        moe_shared_expert_intermediate_size=3712,
+        **common,
+    )
+    qwen = Qwen3NextConfig(num_hidden_layers=8, **common)
+    return {"Nemotron-3-Nano": (nano, "4,5,6"), "Qwen3-Next": (qwen, "6,7")}
+
+
+def layers(_, out):
+    flags = "--batch-size", 128, "--seq-len-kv-cache", 8193
+    pools = {"elastic": "--use-kv-cache-manager-v2", "fixed": "--no-use-kv-cache-manager-v2"}
+    reports = {}
+    for name, (config, indices) in first_layers().items():
+        with tempfile.TemporaryDirectory() as folder:
+            config.save_pretrained(Path(folder, name))
+            for kind, flag in pools.items():
+                own = "--layer-indices", indices, flag, "--plot", out / f"{name}-{kind}.png"
+                reports[f"{name}, {kind}"] = plait_bench("layers", Path(folder, name), *flags, *own)
+    worst = max(one["budget_bytes"] / one["needed_bytes"] for one in reports.values())
+    return reports, [Figure("chosen layers' budget / need, worst", worst, 1.1)]
 
 
 def attention(_, out):
@@ -194,7 +228,7 @@ def draw(figures, file):
 
 
 def main():
-    parts = {part.__name__: part for part in (steps, attention, delta, serving, cpu)}
+    parts = {part.__name__: part for part in (steps, layers, attention, delta, serving, cpu)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--out", type=Path, default=Path("build/targets"), metavar="FOLDER")
