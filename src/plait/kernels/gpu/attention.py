@@ -13,8 +13,8 @@ from plait.kernels.gpu.screening import (
     bars_for,
     needed_tiles,
     own_list,
-    prefill_blocking,
     query_block,
+    suits_hopper_prefill,
 )
 from plait.kernels.gpu.selection import decode_selected
 from plait.kernels.gpu.softmax import fold, run_splits, split_span
@@ -203,12 +203,12 @@ def paged_attention(
             log_factor = _log2(skipping.prefill)
             lists = needed_tiles(query, pages.keys, strides[0], log_factor, skipping.tiles, layout)
             list_stride = lists.stride(0)
-        kernel, (by_hand, blocking) = _prefill, prefill_blocking(query, pages.keys)
+        kernel, by_hand = _prefill, suits_hopper_prefill(query, pages.keys)
         if by_hand:
             from plait.kernels.gpu.prefill_hopper import attend as kernel
         kernel[len(layout.query_tiles) * heads, QUERY_TILE_TOKENS // block_queries](
             query, *pages, gate, out, *where, layout.query_tiles, lists, list_stride, *strides,
-            *gate_strides, *shape, *blocking, num_warps=4 if by_hand else 8,
+            *gate_strides, *shape, tile, block_queries, block, num_warps=4 if by_hand else 8,
             num_stages=2 if wide else 3,
         )  # fmt: skip
     return out

@@ -108,9 +108,9 @@ def attend(
     query, keys, values, gate, out, page_table, rows, positions, query_tiles, lists, list_stride,
     scale, page_stride, table_stride, gate_token_stride, gate_head_stride,
     HEADS: gl.constexpr, KV_HEADS: gl.constexpr, SIZE: gl.constexpr, PAGE: gl.constexpr,
-    BLOCK_QUERIES: gl.constexpr,
+    TILE: gl.constexpr, BLOCK_QUERIES: gl.constexpr, BLOCK: gl.constexpr,
 ):  # fmt: skip
-    gl.static_assert(BLOCK_QUERIES == 2 * _QUERIES)
+    gl.static_assert(TILE == PAGE and BLOCK == SIZE and BLOCK_QUERIES == 2 * _QUERIES)
     head, token, count = query_block(query_tiles, HEADS, BLOCK_QUERIES)
     if count <= 0:
         return

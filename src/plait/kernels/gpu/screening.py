@@ -89,12 +89,8 @@ def _screen(
     close_list(own, listed, tiles, start, count, TILE)
 
 
-def prefill_blocking(query: Tensor, keys: Tensor) -> tuple[bool, tuple[int, ...]]:
-    """Whether the hand-scheduled kernels suit, and the last arguments of the kernels that do."""
-    block_queries, tile = attention_tiles(keys.shape[1], query.dtype)
-    if query.shape[2] in (128, 256) and keys.itemsize == 2 and suits_gluon(query, keys):
-        return True, (block_queries,)
-    return False, (tile, block_queries, padded(query.shape[2]))
+def suits_hopper_prefill(query: Tensor, keys: Tensor) -> bool:
+    return query.shape[2] in (128, 256) and keys.itemsize == 2 and suits_gluon(query, keys)
 
 
 def needed_tiles(
@@ -108,13 +104,13 @@ def needed_tiles(
     block_queries, tile = attention_tiles(page_size, query.dtype)
     grid = len(layout.query_tiles) * heads, QUERY_TILE_TOKENS // block_queries
     lists = layout.page_table.new_empty(grid[0] * grid[1], 1 + layout.longest // tile)
-    kernel, (by_hand, blocking) = _screen, prefill_blocking(query, keys)
-    if by_hand:
+    kernel = _screen
+    if suits_hopper_prefill(query, keys):
         from plait.kernels.gpu.screening_hopper import screen as kernel
     kernel[grid](
         query, keys, lists, layout.page_table, layout.rows, layout.positions, layout.query_tiles,
         tiles, log_factor, scale, keys.stride(0), layout.page_table.stride(0), lists.stride(0),
-        heads, kv_heads, size, page_size, *blocking,
+        heads, kv_heads, size, page_size, tile, block_queries, padded(size),
         num_warps=8, num_stages=2 if query.itemsize == 4 else _STAGES,
     )  # fmt: skip
     return lists

@@ -28,8 +28,9 @@ def screen(
     query, keys, lists, page_table, rows, positions, query_tiles, tiles, log_factor,
     scale, page_stride, table_stride, list_stride,
     HEADS: gl.constexpr, KV_HEADS: gl.constexpr, SIZE: gl.constexpr, PAGE: gl.constexpr,
-    BLOCK_QUERIES: gl.constexpr,
+    TILE: gl.constexpr, BLOCK_QUERIES: gl.constexpr, BLOCK: gl.constexpr,
 ):  # fmt: skip
+    gl.static_assert(TILE == PAGE and BLOCK == SIZE)
     head, token, count = query_block(query_tiles, HEADS, BLOCK_QUERIES)
     if count <= 0:
         return
