@@ -61,9 +61,9 @@ def peaked_attention(case, shape):
 
 @widest_and_narrowest
 def test_skip_softmax(dtype):
-    case = Case(
-        dtype, [1, 64, 700], [(0, 3, []), (2200, 140, []) if ON_GPU else (1100, 5, [])], splits=3
-    )
+    # Hopper's screening takes pages in pairs, so these follow an even and an odd number.
+    late = [(2200, 140, []), (2270, 5, [])] if ON_GPU else [(1100, 5, [])]
+    case = Case(dtype, [1, 64, 700], [(0, 3, []), *late], splits=3)
     shape = real_unless_slow(dtype, (16, 4, 256, 64, True), (2, 1, 16, 8, True))
     arguments, counts = peaked_attention(case, shape), []
     for factor in (0.0, 100.0):
