@@ -6,7 +6,7 @@ import pytest
 
 from plait import ConfigError
 from plait.cli.main import _parser
-from plait.kernels import reference
+from plait.kernels import cpu
 from support.engines import TOLERANCE, expected_logits, tokens
 from support.fp8 import quantized
 from support.places import outside_file
@@ -45,14 +45,14 @@ def test_every_family_in_parts(tiny, family, config, tp):
 
 
 def test_the_kernels_are_told_of_experts_on_other_ranks(tiny, monkeypatch):
-    """A GPU's kernels would leave their rows unwritten. The reference needs no telling."""
-    told, real = set(), reference.expert_mlp
+    """A GPU's kernels would leave their rows unwritten. A CPU needs no telling."""
+    told, real = set(), cpu.expert_mlp
 
     def expert_mlp(x, choices, up, down, hits):
         told.add((len(hits), choices.elsewhere))
         return real(x, choices, up, down, hits)
 
-    monkeypatch.setattr(reference, "expert_mlp", expert_mlp)
+    monkeypatch.setattr(cpu, "expert_mlp", expert_mlp)
     logprobs_in_threads(tiny("qwen3_5_moe"), tokens(9), 1, 4)
     assert told == {(1, 3)}
 

@@ -1,14 +1,15 @@
-"""Each operation twice: in PyTorch and in Triton, with one signature."""
+"""Each operation twice: in PyTorch and in Triton, with one signature. `cpu` speeds a few up."""
 
 import torch
 
-from plait.kernels import reference
 from plait.kernels.interface import Kernels
 
 
 def kernels_for(device: torch.device) -> Kernels:
     if device.type == "cpu":
-        return reference
+        from plait.kernels import cpu
+
+        return cpu
     from plait.kernels import gpu
 
     return gpu

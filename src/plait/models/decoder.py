@@ -8,9 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from plait.cache.spec import CacheArray
-from plait.kernels.reference.projection import laid_out
 from plait.layers.base import Step, Weight, placeholder, prefixed_arrays
-from plait.layers.linear import Linear
 from plait.layers.moe import Moe
 from plait.layers.norm import RmsNorm
 from plait.layers.rope import Rope
@@ -92,9 +90,6 @@ class Decoder(nn.Module):
     def allocate(self, device: torch.device, max_seq_len: int) -> None:
         # `to_empty` would do, but `empty_like` on a meta tensor imports sympy.
         self._apply(lambda meta: torch.empty(meta.shape, dtype=meta.dtype, device=device))
-        for module in self.modules():
-            if isinstance(module, Linear):
-                module.weight.data = laid_out(module.weight.data)
         self.rope.build(max_seq_len, device)
 
     def weights(self) -> dict[str, Weight]:

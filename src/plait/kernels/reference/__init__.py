@@ -1,4 +1,4 @@
-"""Plain PyTorch kernels: the definition of each operation, and the CPU path."""
+"""Plain PyTorch kernels: the definition of each operation."""
 
 from plait.kernels.reference.attention import (
     choose_tokens,

@@ -1,0 +1,87 @@
+"""The CPU's own kernels, at sizes and thread counts that no tiny model reaches."""
+
+import copy
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from plait.kernels import cpu, reference
+from support.kernel_cases import DEVICE, Case
+
+cases_on_the_cpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="cases are made on the GPU")
+
+
+@pytest.fixture(params=[1, 3, None], ids=["1 thread", "3 threads", "without OpenMP"])
+def threads(request, monkeypatch):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param or 1)
+    if request.param is None:
+        monkeypatch.setattr(cpu.jit, "_SHARES_THREADS", False)
+    yield
+    torch.set_num_threads(before)
+
+
+def assert_close(got, want):
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=2e-5, equal_nan=True)
+
+
+@pytest.mark.parametrize("num_tokens", [0, 1, 6, 7, 64, 65])
+def test_linear_equals_the_exact_product(threads, num_tokens):
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.empty(534, 515).normal_(std=0.05, generator=generator)
+    x = torch.randn(num_tokens, 600, generator=generator)[:, 7:522]
+    bias, out = torch.randn(534, generator=generator), torch.full((num_tokens, 534), torch.nan)
+    want = (x.double() @ weight.double().T).float()
+
+    assert cpu.linear(x, weight, out=out) is out
+    plain, biased = cpu.linear(x, weight), cpu.linear(x, weight, bias)
+    for got in (out, plain, biased - bias):
+        assert got.is_contiguous()
+        torch.testing.assert_close(got, want, rtol=0, atol=2e-5)
+    gate, value = want.chunk(2, dim=1)
+    gated = cpu.gated_linear(x, weight)
+    torch.testing.assert_close(gated, gate * gate.sigmoid() * value, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("updated", [False, True])
+def test_rms_norm(updated):
+    x, update, gains = torch.randn(3, 5, 577, generator=torch.Generator().manual_seed(0))
+    x[1, 9], x[2], update[2] = torch.nan, 1e-4, 0
+    own, rest = x.clone(), (gains[0], 1e-6, update if updated else None)
+    assert_close(cpu.rms_norm(own, *rest), reference.rms_norm(x, *rest))
+    assert_close(own, x)
+
+
+@cases_on_the_cpu
+@pytest.mark.parametrize(
+    ("shape", "page_size"),
+    [((4, 2, 32, 8, True), 16), ((9, 3, 48, 48, False), 64), ((2, 1, 256, 0, False), 32)],
+    ids=str,
+)
+@pytest.mark.parametrize("prefills", [[], [(0, 3, []), (60, 7, [])]], ids=["decodes", "mixed"])
+def test_attention(threads, shape, page_size, prefills):
+    case = Case(torch.float32, [0, 1, 63, 64, 300], prefills, page_size)
+    (*new, pages, layout), gate = case.attention(*shape)
+    layout.rotations_at, own = layout.positions.flip(0), copy.deepcopy(pages)
+    query = reference.rotate_and_store(*new, pages, layout)
+    assert_close(cpu.rotate_and_store(*new, own, layout), query)
+    assert_close(own, pages)
+    want = reference.paged_attention(query, pages, 0.2, gate, layout)
+    assert not want.isnan().any()
+    assert_close(cpu.paged_attention(query, own, 0.2, gate, layout), want)
+
+
+def test_loading_them_leaves_the_programs_own_settings_alone():
+    program = """
+import multiprocessing, torch
+torch.set_num_threads(1)
+from plait.kernels import cpu
+cpu.linear(torch.ones(1, 512), torch.ones(512, 512))
+multiprocessing.set_start_method("spawn")
+assert torch.get_num_threads() == 1
+"""
+    environment = os.environ | {"OMP_NUM_THREADS": "2"}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
