@@ -8,8 +8,10 @@ import sys
 import pytest
 import torch
 
+from plait import LLM, SamplingParams
 from plait.kernels import cpu, reference
 from support.kernel_cases import DEVICE, Case
+from support.places import POCKET
 
 cases_on_the_cpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="cases are made on the GPU")
 
@@ -19,7 +21,7 @@ def threads(request, monkeypatch):
     before = torch.get_num_threads()
     torch.set_num_threads(request.param or 1)
     if request.param is None:
-        monkeypatch.setattr(cpu.jit, "_SHARES_THREADS", False)
+        monkeypatch.setattr(cpu.jit, "_team", None)
     yield
     torch.set_num_threads(before)
 
@@ -74,14 +76,56 @@ def test_attention(threads, shape, page_size, prefills):
     assert_close(cpu.paged_attention(query, own, 0.2, gate, layout), want)
 
 
-def test_loading_them_leaves_the_programs_own_settings_alone():
+def run(program, folder=None, **variables):
+    command, environment = [sys.executable, "-c", program], os.environ | variables
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+def test_a_program_keeps_its_own_settings_and_can_fork():
     program = """
-import multiprocessing, torch
+import multiprocessing, os, torch
 torch.set_num_threads(1)
 from plait.kernels import cpu
-cpu.linear(torch.ones(1, 512), torch.ones(512, 512))
+project = lambda: cpu.linear(torch.ones(1, 512), torch.ones(512, 512))
+project()
 multiprocessing.set_start_method("spawn")
 assert torch.get_num_threads() == 1
+if not os.fork():
+    os._exit(int(project().ne(512).any()))
+assert os.wait()[1] == 0
 """
-    environment = os.environ | {"OMP_NUM_THREADS": "2"}
-    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+    run(program, OMP_NUM_THREADS="2")
+
+
+def test_a_damaged_cache_of_loops_is_named_and_passed_over(tmp_path):
+    (tmp_path / "own.py").write_text("def fill(out):\n    out[0] = 7\n")
+    program = """
+import numpy, own, pathlib
+from plait.kernels.cpu.jit import compiled
+compiled("f4[:]")(own.fill)
+(index,) = pathlib.Path("__pycache__").glob("*.nbi")
+index.write_bytes(b"")
+compiled("f4[:]")(own.fill)(out := numpy.zeros(1, "f4"))
+assert out[0] == 7
+"""
+    assert "compile fill again" in run(program, tmp_path, NUMBA_CACHE_DIR="")
+
+
+def test_the_programs_choice_of_dtypes_changes_no_reply():
+    def reply():
+        with LLM(POCKET, device="cpu", cache_memory="16MiB") as llm:
+            (result,) = llm.generate(
+                [list(range(5, 45))], SamplingParams(temperature=0, logprobs=0)
+            )
+        return result.outputs[0]
+
+    want = reply()
+    with torch.autocast("cpu"):
+        assert reply() == want
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert reply() == want
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -35,7 +35,7 @@ def _yarn(rates: Tensor, rope: Parameters) -> tuple[Tensor, float]:
     if rope.get("truncate", True):
         fast, slow = math.floor(fast), math.ceil(slow)
     fast, slow = max(fast, 0), min(slow, 2 * len(rates) - 1)
-    slowed = ((torch.arange(len(rates)) - fast) / (slow - fast or 1e-3)).clamp(0, 1)
+    slowed = ((torch.arange(len(rates)).float() - fast) / (slow - fast or 1e-3)).clamp(0, 1)
     scale = _sharpening(rope, 1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         scale = _sharpening(rope, rope["mscale"]) / _sharpening(rope, rope["mscale_all_dim"])
@@ -67,7 +67,9 @@ class Rope:
             rope = rope | {"factor": rope.get("factor") or max_positions / trained}
             # Model cards turn YaRN on without raising `max_position_embeddings`.
             self.max_positions = max(max_positions, int(trained * rope["factor"]))
-        rates = 1.0 / rope["rope_theta"] ** (torch.arange(0, rotated_size, 2) / rotated_size)
+        rates = 1.0 / rope["rope_theta"] ** (
+            torch.arange(0, rotated_size, 2).float() / rotated_size
+        )
         self._rates, self._scale = SCALINGS[kind](rates, rope)
         self.rotations = torch.empty(0, rotated_size)
         self.latent_sharpening = 1.0

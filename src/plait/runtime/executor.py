@@ -101,7 +101,9 @@ class LocalExecutor:
 
     def submit(self, plan: Plan, masks: PendingMasks | None = None) -> PendingResult:
         self.apply(plan.ops)
-        with torch.inference_mode(), self._on_own_stream():
+        # A caller's autocast would hand the kernels dtypes that they were not made for.
+        own_dtypes = torch.autocast(self.device.type, enabled=False)
+        with torch.inference_mode(), own_dtypes, self._on_own_stream():
             return self._run(plan, masks)
 
     def apply(self, ops: list[Op]) -> None:

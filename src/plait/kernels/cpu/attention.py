@@ -14,8 +14,7 @@ from plait.kernels.reference.pointwise import normalised
 
 _HEADS, _PAGES = "f4[:, :, :]", "f4[:, :, :, :]"
 _PLACES = "i4[:, :]", "i4[:]", "i4[:]"
-# Otherwise torch's matrix products win back more than it costs to gather the pages for them.
-_SHORT_CONTEXT, _WIDE_HEAD = 1024, 256
+_MAX_GROUP, _SHORT_CONTEXT, _WIDE_HEAD = 8, 1024, 256
 
 
 def rotate_and_store(
@@ -47,13 +46,21 @@ def paged_attention(
     sparsity: Skipping | Selection | None = None,
 ) -> Tensor:
     plain = sparsity is None and pages.keys.dtype == query.dtype == torch.float32
-    gains = layout.longest <= _SHORT_CONTEXT or query.shape[2] >= _WIDE_HEAD
-    if not (plain and gains and layout.num_decodes == query.shape[0] and threads_ready()):
+    if not (plain and _suits_loop(query, pages.keys.shape[2], layout) and threads_ready()):
         return reference.paged_attention(query, pages, scale, gate, layout, sparsity)
     out = np.zeros((*query.shape[:2], pages.values.shape[3]), np.float32)
     _attend(out, query.numpy(), scale, *map(Tensor.numpy, pages), *_places(layout))
     mixed = torch.from_numpy(out)
     return mixed if gate is None else mixed.mul_(gate.sigmoid())
+
+
+def _suits_loop(query: Tensor, kv_heads: int, layout: Layout) -> bool:
+    """Elsewhere torch's matrix products win back what it costs to gather the pages for them."""
+    tokens, heads, size = query.shape
+    if layout.num_decodes < tokens or heads > _MAX_GROUP * kv_heads:
+        return False
+    fills_threads = tokens * kv_heads >= torch.get_num_threads()
+    return layout.longest <= _SHORT_CONTEXT or (size >= _WIDE_HEAD and fills_threads)
 
 
 def _places(layout: Layout) -> tuple[Ints, ...]:

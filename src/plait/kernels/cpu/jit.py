@@ -3,10 +3,12 @@
 Like Triton's kernels, the loops check no bounds.
 """
 
+import logging
 import multiprocessing
+import os
 import threading
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numba
@@ -14,6 +16,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+logger = logging.getLogger("plait")
 
 Floats = NDArray[np.float32]
 Loop = Callable[..., None]
@@ -33,7 +37,16 @@ def _start_threads() -> str:
 
 
 # With OpenMP, the loops run on torch's own threads. Any other pool would fight those for cores.
-_SHARES_THREADS = _start_threads() == "omp"
+_team = threading.local() if _start_threads() == "omp" else None
+
+
+def _leave_team() -> None:
+    """Numba ends a forked child that uses its parent's threads."""
+    global _team
+    _team = None
+
+
+os.register_at_fork(after_in_child=_leave_team)
 
 
 def compiled(*types: str, threaded: bool = False) -> Callable[[Loop], Loop]:
@@ -51,8 +64,15 @@ def compiled(*types: str, threaded: bool = False) -> Callable[[Loop], Loop]:
     def compile_loop(loop: Loop) -> Loop:
         try:
             return jit(cache=True)(loop)
-        except (RuntimeError, OSError):  # It has nowhere to keep the result.
-            return jit()(loop)
+        except Exception as error:  # A damaged cache file can raise anything.
+            afresh = jit()(loop)
+            logger.warning(
+                "Every start will compile %s again, as Numba's cache cannot be used (%r). "
+                "Set NUMBA_CACHE_DIR to an empty folder.",
+                loop.__name__,
+                error,
+            )
+            return afresh
 
     return compile_loop
 
@@ -63,12 +83,10 @@ def is_small(x: Tensor) -> bool:
 
 def threads_ready() -> bool:
     """Ask before each threaded loop, and do without it if this is false."""
-    if _SHARES_THREADS:
-        _use_threads(torch.get_num_threads(), threading.get_ident())
-    return _SHARES_THREADS
-
-
-@lru_cache(maxsize=1)
-def _use_threads(count: int, _caller: int) -> None:
-    """Numba keeps a count for each calling thread."""
-    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
+    if _team is None:
+        return False
+    # Numba keeps a count for each calling thread, and is slow to set it.
+    if getattr(_team, "size", None) != (size := torch.get_num_threads()):
+        numba.set_num_threads(min(size, numba.config.NUMBA_NUM_THREADS))
+        _team.size = size
+    return True
