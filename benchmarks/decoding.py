@@ -3,7 +3,7 @@
 Usage: python benchmarks/decoding.py [SHAPE ...] [--parts PART,...] [FLAG OF THE ENGINE ...]
 
 Random weights accept nothing, so acceptance is FORCED: to 3 tokens a step, or to 1.
-Each figure is a line of JSON.
+The contexts that timing starts from are filled with noise. Each figure is a line of JSON.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import time
 from dataclasses import replace
 
 import numpy as np
+from filling import random_contexts
 from shapes import SHAPES, vocab_size_of, write_shape
 
 from plait.bench.launch import launch_command
@@ -52,7 +53,8 @@ class Bench:
 
     def step_ms(self, batch, context, sampling=None, steps=32):
         context = max(1, context // self.divisor)
-        running = self.work.start_decoding(batch, context, sampling)
+        with random_contexts(self.built):
+            running = self.work.start_decoding(batch, context, sampling)
         self.work.decode(batch, context, 8)
         began = time.perf_counter()
         self.work.decode(batch, context, steps)
@@ -64,8 +66,9 @@ class Bench:
         """Each has its context cached, then takes turns of about 1,500 new and 400 made tokens."""
         engine, work, rng = self.engine, self.work, np.random.default_rng(1)
         while len(self._histories) < AGENTS:
-            engine.add(request := work.request(AGENT_CONTEXT // self.divisor, 1))
-            work.drain()
+            with random_contexts(self.built):
+                engine.add(request := work.request(AGENT_CONTEXT // self.divisor, 1))
+                work.drain()
             self._histories.append(request.prompt)
         # Drawn beforehand, so that every run has the same work in whatever order turns end.
         sizes = rng.integers((500, 100), (2500, 700), (AGENTS, TURNS, 2)) // self.divisor + 2

@@ -15,6 +15,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from filling import random_contexts
 from PIL import Image as Picture
 from shapes import SHAPES, write_shape
 
@@ -81,8 +82,9 @@ def measure(checkpoint, options, args):
     )
     file = screenshot(args.width, args.height)
     grid, patches = patcher.cut(file)
-    engine.add(history := work.request(args.context, 1))
-    work.drain()
+    with random_contexts(built):
+        engine.add(history := work.request(args.context, 1))
+        work.drain()
 
     def turn(has_image):
         new = work.request(grid.num_tokens + TEXT_TOKENS, 1)
