@@ -1,5 +1,7 @@
 """Where a step's time goes, kernel by kernel. The engine must run in this process."""
 
+from collections import Counter
+
 import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
@@ -28,10 +30,20 @@ def by_kernel(work, repeats):
         for _ in range(repeats):
             work()
         wait()
-    rows = [
-        (one.key, one.count, one.self_device_time_total if on_gpu else one.self_cpu_time_total)
-        for one in profiler.key_averages()
-        if one.device_type == (DeviceType.CUDA if on_gpu else DeviceType.CPU)
-    ]
-    rows.sort(key=lambda row: -row[2])
-    return [(name, count / repeats, total / repeats) for name, count, total in rows]
+    counts, totals = Counter(), Counter()
+    for name, microseconds in (_on_gpu if on_gpu else _on_cpu)(profiler.events()):
+        counts[name] += 1
+        totals[name] += microseconds
+    return [(name, counts[name] / repeats, total / repeats) for name, total in totals.most_common()]
+
+
+def _on_cpu(events):
+    return ((one.name, one.self_cpu_time_total) for one in events)
+
+
+def _on_gpu(events):
+    """A kernel may start early and wait, so only its time after the one before it ends counts."""
+    kernels, busy_until = (one for one in events if one.device_type == DeviceType.CUDA), 0
+    for one in sorted(kernels, key=lambda one: one.time_range.end):
+        yield one.name, one.time_range.end - max(one.time_range.start, busy_until)
+        busy_until = one.time_range.end

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from plait.kernels.gpu.matmul import dot
+from plait.kernels.gpu.matmul import dot, finish_dots
 from plait.kernels.gpu.quantize import BLOCK_SIDE, store_blocks
 from plait.kernels.gpu.weights import (
     load_fp8_scales,
@@ -67,6 +67,8 @@ def multiply(
                     lower, part, own, weights, expert, rows + HALF, first_row + HALF, first, FORM,
                     TILES, RAGGED,
                 )  # fmt: skip
+        if LEFT and FORM.encoding != "dense" and not FORM.quantized_input:
+            finish_dots()
     upper = scale_rows(upper.T if LEFT else upper, weights, expert, rows[None, :], FORM)
     lower = lower.T if LEFT else lower
     if GATED:
