@@ -8,6 +8,7 @@ import torch
 
 from plait import ConfigError, RequestError
 from plait.cache import Copy, Kind
+from plait.cache.ops import WriteBack
 from plait.runtime.shapes import graph_sizes
 from plait.scheduler.request import Request
 from support.engines import GPU, KV_BYTES, SCALED, STATE_BYTES, assert_matches, greedy, tokens
@@ -44,7 +45,8 @@ def test_a_batch_shrinks_through_every_size_while_one_request_is_paused(start, t
         own = llm.cache.page_slots(
             np.concatenate([r.lease.pages for r in scheduler._running.values()])
         )
-        written = {Kind.PAGE: own, Kind.STATE: [*plan.targets, *plan.snapshots[2]]}
+        ended = [op.slot for op in plan.ops if isinstance(op, WriteBack)]
+        written = {Kind.PAGE: own, Kind.STATE: [*plan.targets, *plan.snapshots[2], *ended]}
         pools = llm.cache.tiers.memory.pools
         others = {kind: np.setdiff1d(pools[kind].slot_of, [0, *written[kind]]) for kind in Kind}
         held = {kind: slots[kind][others[kind]] for kind in Kind}

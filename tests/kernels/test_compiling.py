@@ -57,3 +57,24 @@ def test_a_kernel_that_does_not_fit_is_caught(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     done = python("-c", PLANTED)
     assert done.returncode == 0, done.stderr
+
+
+RACE = """
+import triton
+from plait.kernels.gpu import product
+from support.compile_kernels import GPUS, compiling_for
+from support.compile_products import experts
+
+@triton.jit
+def no_wait():
+    pass
+
+product.finish_dots = no_wait
+with compiling_for(GPUS["sm_90"]):
+    experts("int4", 8192)
+"""
+
+
+def test_a_product_whose_operand_is_overwritten_is_caught(tmp_path):
+    (script := tmp_path / "race.py").write_text(RACE)
+    assert "_project_experts races with itself" in python(script).stderr

@@ -169,7 +169,8 @@ def test_convolution(dtype, channels, width, plain):
 def test_gated_delta_rule(dtype, shape):
     arguments = mixed_step(dtype).delta(*shape)
     _, wide = compare("gated_delta_rule", arguments, dtype)
-    assert_close(arguments[4], wide[4], dtype)
+    for got, want in zip((arguments[4], *arguments[5]), (wide[4], *wide[5]), strict=True):
+        assert_close(got, want, dtype)
 
 
 @each_dtype
@@ -208,7 +209,8 @@ def test_selective_scan(dtype, shape, limits):
         pytest.skip("takes too long to compile")
     arguments = mixed_step(dtype).scan(*shape, limits=limits)
     _, wide = compare("selective_scan", arguments, dtype)
-    assert_close(arguments[4], wide[4], dtype)
+    for got, want in zip((arguments[4], *arguments[5]), (wide[4], *wide[5]), strict=True):
+        assert_close(got, want, dtype)
 
 
 @each_dtype
@@ -239,10 +241,11 @@ def test_a_delta_rule_stays_stable_when_one_key_repeats(dtype, rule, slack):
 def test_a_snapshot_keeps_every_bit_of_the_state(dtype, position, kernel, inputs):
     case = Case(dtype, [], [(0, 100, [position])])
     shape = (2, 32, 16) if inputs == "channel_delta" else (2, 4, 32, 16)
-    query, key, value, gates, states, layout = getattr(case, inputs)(*shape)
-    getattr(gpu, kernel)(query, key, value, gates, states, layout)
+    *arguments, layout = getattr(case, inputs)(*shape)
+    getattr(gpu, kernel)(*arguments, layout)
     ending_there = Case(dtype, [], [(0, position, [])]).layout
-    getattr(gpu, kernel)(query, key, value, gates, states, ending_there)
+    getattr(gpu, kernel)(*arguments, ending_there)
+    states = arguments[4]
     assert torch.equal(states[3], states[1])
     assert not torch.equal(states[3], states[3].to(dtype).float())
 

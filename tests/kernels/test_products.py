@@ -200,6 +200,15 @@ def test_experts_of_more_tokens(kind, shape):
     check_experts(case_for(kind), kind, *shape)
 
 
+@real_size
+@pytest.mark.parametrize("kind", ["int4", "nvfp4", "fp8 weights"])
+def test_widened_experts_of_a_long_prompt_give_the_same_bits_every_time(kind):
+    """Tall tiles keep the tensor cores busy for long, so a race for their operands would show."""
+    arguments = case_for(kind).experts(kind, 2100, 64, 8, 2048, 512, 2)
+    first, _ = compare("expert_mlp", arguments, HALF)
+    assert all(torch.equal(gpu.expert_mlp(*arguments), first) for _ in range(20))
+
+
 @pytest.mark.skipif(ON_GPU, reason="whole models run them")
 def test_sorted_experts_in_float32():
     check_experts(Case(torch.float32, [1], []), "dense", 40, 4, 2, 48, 32, 2)

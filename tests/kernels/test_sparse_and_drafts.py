@@ -22,16 +22,12 @@ def real_unless_slow(dtype, real, small):
 
 @widest_and_narrowest
 @pytest.mark.parametrize("kernels", [gpu, reference], ids=["gpu", "reference"])
-@pytest.mark.parametrize(
-    "name", ["causal_conv", "gated_delta_rule", "channel_delta_rule", "selective_scan"]
-)
+@pytest.mark.parametrize("name", ["causal_conv", "channel_delta_rule"])
 def test_checking_drafts_equals_single_steps_up_to_the_last_accepted(dtype, kernels, name):
     widths, kept, firsts = [4, 1, 3, 4, 2], [4, 1, 2, 1, 2], [0, 4, 5, 8, 12]
     case, kernel = Case(dtype, [5] * 5, [(3, 9, [7])], widths=widths), getattr(kernels, name)
-    shape = real_unless_slow(dtype, (16, 32, 128, 128), (1, 2, 24, 8))
-    make = {"causal_conv": lambda: case.conv(40), "gated_delta_rule": lambda: case.delta(*shape)}
-    make["channel_delta_rule"] = lambda: case.channel_delta(*shape[1:])
-    *inputs, states, layout = make.get(name, lambda: case.scan(*shape))()
+    shape = real_unless_slow(dtype, (32, 128, 128), (2, 24, 8))
+    *inputs, states, layout = case.conv(40) if name == "causal_conv" else case.channel_delta(*shape)
     states.normal_()
 
     def taking(tokens, value):

@@ -132,8 +132,9 @@ def test_a_decay_for_each_channel_is_counted(run, tiny):
 
 def test_drafts_are_replayed_and_share_their_context(run, tiny):
     report = run(tiny("nemotron_h"), f"--layer-indices 0,1 {SMALL} --seq-len-q 4")
-    check, replay = only(report, "selective_scan"), only(report, "selective_scan (replay)")
-    assert replay["module"] == check["module"] and replay["bytes"] > check["bytes"]
+    check, replay = only(report, "causal_conv"), only(report, "causal_conv (replay)")
+    assert replay["module"] == check["module"] == only(report, "selective_scan")["module"]
+    assert "selective_scan (replay)" not in {row["kernel"] for row in report["kernels"]}
     assert only(report, "paged_attention")["bytes"] == 4 * 3 * (74 * 64 + 4 * 2 * 64)
 
 

@@ -130,11 +130,17 @@ def kernels():
     for kept in (None, torch.ones(1, dtype=torch.int32)):
         drafts.layout = replace(drafts.layout, kept=kept)
         gpu.causal_conv(*drafts.conv(8192))
-        recurrent(drafts, [DELTA["Qwen3.5-27B"]], [MAMBA["Nemotron-3-Nano"]])
+    recurrent(drafts, [DELTA["Qwen3.5-27B"]], [MAMBA["Nemotron-3-Nano"]])
+    recurrent(Case(torch.bfloat16, [1] * 32, []), [DELTA["Qwen3.5-27B"]], [MAMBA["Falcon-H1-3B"]])
+    *_, states, log, layout = drafts.delta(*DELTA["Qwen3.5-27B"])
+    gpu.open_logs(layout.rows, layout.rows, layout.rows, 8, layout)
+    logs = log._make(one[None] for one in log)
+    gpu.write_back(states[1].flatten(), torch.zeros(1).long(), logs, layout.rows, 0, 9)
     attention(drafts, WIDEST)
     # These take the same paths on every GPU, so machine code for two of them is enough.
     with nullcontext() if current_gpu().arch in (80, 90) else sizes_only():
         streams_and_ngrams(drafts)
+        gpu.mix_streams(*qwen4_cases.streams(Case(torch.bfloat16, [1] * 70, []), 4, 2560, 320)[1])
         indexed_attention(drafts)
     rows, scores = torch.zeros(1, dtype=torch.int32), case.random(1, 248320)
     for temperatures in (None, case.small(1)):

@@ -47,6 +47,11 @@ def products():
     for kind in KINDS[1:]:
         gpu.linear(x, [matrix(kind, 16384, 5120), matrix("dense", 96, 5120)])
     experts("fp8", 8192)
+    # Only Hopper multiplies widened weights while its threads run on.
+    for kind in ("int4", "nvfp4", "fp8 weights") * (current_gpu().arch == 90):
+        mlp(kind, 256)
+        for tokens in (1, 32, 8192):
+            experts(kind, tokens)
     # A CPU would take minutes over the products that a GPU leaves to cuBLAS.
     with sizes_only(), NoProducts():
         for kind in KINDS:

@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend, get_ptx_version_from_options
 
 from plait.kernels.gpu.device import as_gpu
+from support.hazards import overwritten_operands
 
 TENSOR_MEMORY_COLUMNS = 512
 
@@ -41,10 +42,12 @@ def sizes_only():
 def _memory_of(kernel, grid, args, options):
     """Bytes of shared memory, and columns of tensor memory."""
     try:
-        made = kernel.run(*args, grid=grid, warmup=True, **options).metadata
+        made = kernel.run(*args, grid=grid, warmup=True, **options)
     except _Allocated as allocated:
         return allocated.args
-    return made.shared, made.tmem_size
+    if made.metadata.target.arch == 90:
+        assert not overwritten_operands(made.asm["cubin"]), f"{kernel.__name__} races with itself"
+    return made.metadata.shared, made.metadata.tmem_size
 
 
 @contextmanager

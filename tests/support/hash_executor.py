@@ -18,6 +18,7 @@ from plait.cache import (
     Transfer,
     Transferred,
 )
+from plait.cache.ops import WriteBack
 from plait.engine.engine import Engine
 from plait.scheduler.limits import Limits
 from plait.scheduler.plan import StepResult
@@ -73,6 +74,8 @@ class HashExecutor:
         self.capacity = {}
         self.table, self.rows, self.stopped = {}, {}, set()
         self.prefilled, self.pruning, self.exact = 0, None, {}
+        self.logs = {}
+        """By row: what its slot holds, and the length and state that its decodes reached."""
         self.stores = {"host": {}, "disk": {}}
         self.records, self.queued, self.reports = {}, [], []
         self.late = False
@@ -188,6 +191,11 @@ class HashExecutor:
                 self.queued.append(op)
             elif isinstance(op, Copy | Partition):
                 self._apply(op)
+            elif isinstance(op, WriteBack):
+                stored, length, state = self.logs.pop(op.row)
+                own = self.slots[Kind.STATE][op.slot]
+                assert isinstance(own[0], Rubbish) or (own[0], op.length) == (stored, length)
+                own[0] = own[0] if isinstance(own[0], Rubbish) else state
 
     def submit(self, plan, masks=None):
         plan = replace(plan, starts=plan.starts.copy())
@@ -195,6 +203,7 @@ class HashExecutor:
         for admission in plan.admissions:
             self.rows[admission.row] = admission.tokens.tolist(), admission.sampling.stop_ids
             self.stopped.discard(admission.row)
+            self.logs.pop(admission.row, None)
             kept_tokens = self.pruning.kept_tokens if self.pruning else 10**9
             self.exact[admission.row] = max(kept_tokens, len(admission.tokens))
         for row, index, slot in plan.table_updates.T.tolist():
@@ -270,8 +279,17 @@ class HashExecutor:
             return []
         start, source = plan.starts[index], plan.sources[index]
         assert plan.domains is None or plan.domains[index] == (plan.targets[index] - 1) // SPAN
-        allowed = hashes[start], Rubbish(plan.request_ids[index])
+        row, current = plan.rows[index], hashes[start]
+        stored, length, state = self.logs.get(row, (current, start, current))
+        assert (length, state) == (start, current)
+        allowed = stored, Rubbish(plan.request_ids[index])
         assert self.slots[Kind.STATE][source][0] in allowed if start else source == 0
+        if index < plan.num_decodes:
+            assert source == plan.targets[index]
+            # Now and then, a step stores the state that it starts from.
+            stored = stored if start % 5 else current
+            self.logs[row] = stored, len(hashes) - 1, hashes[-1]
+            return [(Kind.STATE, source, 0, stored)]
         own = [(at, slot) for which, at, slot in plan.snapshots.T.tolist() if which == index]
         assert all(start < at < len(hashes) for at, _ in own)
         return [(Kind.STATE, slot, 0, hashes[at]) for at, slot in [*own, (-1, plan.targets[index])]]

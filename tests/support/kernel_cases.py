@@ -1,6 +1,7 @@
 """Random inputs for kernels: a mixed step over pools whose free slots are NaN."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,10 +13,12 @@ from plait.kernels.interface import (
     KvPages,
     Routing,
     ScanGates,
+    StateLog,
 )
 from plait.kernels.layout import Layout
 from plait.kernels.planning import Splitting, plan_layout
 from plait.runtime.staging import upload
+from plait.runtime.state_logs import log_tokens
 from plait.weights.formats.base import Unpacked
 from plait.weights.formats.dense import DENSE
 from plait.weights.formats.fp8 import Fp8
@@ -165,17 +168,45 @@ class Case:
         rate = torch.logspace(-3, 1, heads, device=DEVICE)
         gates = DeltaGates(*self.fused((heads,), (heads,)), rate, self.small(heads))
         states = self.states(heads, value_size, key_size, dtype=torch.float32)
-        return *qkv, gates, states, self.layout
+        return *qkv, gates, states, *self.log(key_heads, heads, key_size, value_size)
+
+    def log(self, key_heads, heads, key_size, value_size):
+        """A log, NaN where it is unused, and a layout whose decodes have it filled unequally."""
+        layout, count = self.layout, self.layout.num_stepped
+        tokens, rows = log_tokens(layout.width), torch.tensor(self.rows, device=DEVICE)
+        room, bases = tokens - layout.width, rows * 5 + 3
+        logged = room - torch.arange(len(rows), device=DEVICE) * 3 % room
+        logged[1:2] = 0
+        steps = ((torch.arange(tokens, device=DEVICE) - bases[:, None]) % tokens)[:, None, :, None]
+        rates = self.small(len(rows), heads, 1, 1).abs() / 9
+        weights = self.small(len(rows), heads, tokens, 1).abs() / 9
+        log = StateLog(
+            self.random(len(rows), key_heads, tokens, key_size),
+            self.random(len(rows), heads, tokens, value_size),
+            torch.cat([-rates * (steps + 1), weights], 3),
+        )
+        unused = steps >= logged[:, None, None, None]
+        keys, values, gates = (one.masked_fill(unused, torch.nan)[rows.argsort()] for one in log)
+        spans = torch.stack([rows, bases, logged, logged + layout.width > room], 1)[:count].int()
+        targets = torch.cat([layout.sources[:count], layout.targets[count:]])
+        layout = replace(layout, targets=targets, log_spans=spans if count else None)
+        return StateLog(keys, values, gates.mT.contiguous()), layout
 
     def channel_delta(self, heads, key_size, value_size):
         """Some channels remember for thousands of tokens, and others for none."""
-        *qkv, (_, write, rate, _), states, layout = self.delta(heads, heads, key_size, value_size)
+        *qkv, (_, write, rate, _), states, _, _ = self.delta(heads, heads, key_size, value_size)
         (decay,), bias = self.fused((heads, key_size)), 3 * self.small(heads, key_size) - 2
-        return *qkv, DeltaGates(decay, write, rate, bias), states, layout
+        return *qkv, DeltaGates(decay, write, rate, bias), states, self.layout
 
     def scan(self, *shape, limits=(0.0, math.inf)):
-        *qkv, (time, _, rate, bias), states, layout = self.delta(*shape)
-        return *qkv, ScanGates(time, rate, bias, self.small(len(rate)), *limits), states, layout
+        *qkv, (time, _, rate, bias), states, log, layout = self.delta(*shape)
+        return (
+            *qkv,
+            ScanGates(time, rate, bias, self.small(len(rate)), *limits),
+            states,
+            log,
+            layout,
+        )
 
     def matrix(self, kind, *shape, whole_blocks=True):
         """Of one of `FORMATS`. Scales and zeros vary, so that one in the wrong place shows."""

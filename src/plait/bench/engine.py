@@ -20,6 +20,7 @@ from plait.layers.indexed_attention import IndexedAttention
 from plait.layers.moe import Moe
 from plait.models.decoder import Decoder
 from plait.runtime.gpu_needs import has_gpu
+from plait.runtime.state_logs import state_passes
 from plait.scheduler.request import Sampling
 
 _WARM_STEPS, _HITS = 4, 9
@@ -86,7 +87,8 @@ def _decode(
     unread_bytes += decoder.vision_bytes
     for mixture, count in zip(mixtures, experts_hit, strict=True):
         unread_bytes += (len(mixture.hits) - count) * mixture.expert_bytes
-    cache_bytes = batch_size * (mean_length * spec.kv_bytes_per_token + 2 * spec.state_bytes)
+    state_bytes = state_passes(decoder) * spec.state_bytes
+    cache_bytes = batch_size * (mean_length * spec.kv_bytes_per_token + state_bytes)
     for layer in decoder.modules():
         if isinstance(layer, IndexedAttention):
             cache_bytes -= batch_size * layer.unread_bytes(mean_length)

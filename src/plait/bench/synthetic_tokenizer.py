@@ -7,7 +7,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-_SPECIAL = ["<|im_start|>", "<|im_end|>"]
+# Qwen's tokenizer class would add the first past the end of the vocabulary.
+_SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _TEMPLATE = (
     "{% for message in messages %}"
     "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
@@ -17,7 +18,7 @@ _TEMPLATE = (
 
 
 def write_tokenizer(folder: Path, vocab_size: int) -> None:
-    """Byte-level BPE: the bytes, two special tokens, then " a", " b" and so on up to the size."""
+    """Byte-level BPE: the bytes, three special tokens, then " a", " b" and so on up to the size."""
     words = (
         "\u0120" + "".join(letters)
         for length in itertools.count(1)

@@ -7,6 +7,7 @@ from plait.layers.linear import Linear
 from plait.layers.mla import LatentAttention
 from plait.layers.moe import Moe
 from plait.runtime.design import Design
+from plait.runtime.state_logs import state_passes
 from plait.sim.rates import Work
 
 
@@ -43,4 +44,5 @@ def work_of(design: Design) -> Work:
         expert_flops / ranks,
         attention_flops / ranks,
         in_fp8,
+        state_passes(decoder),
     )

@@ -127,4 +127,16 @@ class Resize:
     budget_bytes: int
 
 
-Op = Copy | Partition | Transfer | Discard | Resize
+@dataclass(frozen=True)
+class WriteBack:
+    """Make the state in `slot` that of a row's first `length` tokens. Decodes leave it behind.
+
+    Only plait's scheduler asks for this, before it hands such a state to the cache.
+    """
+
+    row: int
+    slot: int
+    length: int
+
+
+Op = Copy | Partition | Transfer | Discard | Resize | WriteBack

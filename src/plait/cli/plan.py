@@ -42,6 +42,7 @@ def _plan(args: argparse.Namespace) -> None:
     from plait.frontend.defaults import Defaults
     from plait.models.loading import has_mtp_head
     from plait.runtime.design import design_engine
+    from plait.runtime.state_logs import log_bytes
 
     checkpoint = Checkpoint.open(args.model, options)
     # Only for its checks, which `serve` would make too.
@@ -60,8 +61,12 @@ def _plan(args: argparse.Namespace) -> None:
     )
     if device == "cuda" and not options.cache_memory:
         usable_bytes = int(args.gpu_memory * (options.gpu_fraction or 1))
-        budget_bytes = max(0, usable_bytes - weight_bytes - _RESERVE_BYTES)
-        why = f"a GPU of {format_size(args.gpu_memory)}, less weights and about 6 GiB for steps"
+        speculation, rows = design.settings.speculation, design.settings.limits.num_rows
+        width = speculation.width if speculation else 1
+        step_bytes = _RESERVE_BYTES + log_bytes(design.part(0), rows, width, args.gpu_memory)
+        budget_bytes = max(0, usable_bytes - weight_bytes - step_bytes)
+        why = f"a GPU of {format_size(args.gpu_memory)}, less weights and about "
+        why += f"{step_bytes / 2**30:.0f} GiB for steps"
         why = f"{options.gpu_fraction:g} of {why}" if options.gpu_fraction else why
         if options.cache_fraction:
             budget_bytes = int(budget_bytes * options.cache_fraction)

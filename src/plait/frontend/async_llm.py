@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 from plait.cache.spec import Ints
@@ -34,6 +34,7 @@ from plait.text.images.prompt import PromptImage
 from plait.text.template import Chat
 from plait.text.tokenizer import Message, Tokenizer
 from plait.text.tools import ToolChoice
+from plait.text.vocabulary import load_vocabulary
 
 
 class _Stream:
@@ -169,11 +170,13 @@ class AsyncLLM:
         self._close = weakref.finalize(self, self._engine.close)
         try:
             tokenizer = Tokenizer(checkpoint.folder, self.options.chat_template)
-            info = self._engine.wait_until_ready()
-            self.maker = RequestMaker(checkpoint, tokenizer, info, defaults)
+            vocabulary = cache(partial(load_vocabulary, checkpoint, tokenizer))
             # Loading holds the GIL for about a second, so it must not wait for the first grammar.
-            with contextlib.suppress(RequestError):
-                self.maker.grammar_checker()
+            if (size := checkpoint.setting("vocab_size")) and isinstance(size, int) and size > 0:
+                with contextlib.suppress(RequestError):
+                    vocabulary(size)
+            info = self._engine.wait_until_ready()
+            self.maker = RequestMaker(checkpoint, tokenizer, info, defaults, vocabulary)
         except BaseException:
             self.close()
             raise

@@ -3,11 +3,13 @@
 import itertools
 import random
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+from llguidance import LLTokenizer
 
 from plait.cache.spec import Ints
 from plait.config.checkpoint import Checkpoint
@@ -63,7 +65,9 @@ class RequestMaker:
         tokenizer: Tokenizer,
         info: EngineInfo,
         defaults: Defaults | None = None,
+        vocabulary: Callable[[int], LLTokenizer] | None = None,
     ) -> None:
+        """`vocabulary` loads one of a given size, and may have done so already."""
         self.tokenizer, self.info = tokenizer, info
         defaults = defaults or Defaults.of(checkpoint, Options())
         self._defaults = defaults.sampling
@@ -72,6 +76,7 @@ class RequestMaker:
         self._eos_ids = set(end_ids(checkpoint, tokenizer))
         self._ids = itertools.count()
         self.template = ChatTemplate(tokenizer, defaults.variables)
+        self._vocabulary = vocabulary or partial(load_vocabulary, checkpoint, tokenizer)
         self._checkpoint, self._loading = checkpoint, threading.Lock()
         self._checker: GrammarChecker | None = None
         self._images = ImageReader(checkpoint, info.why_no_images)
@@ -79,8 +84,7 @@ class RequestMaker:
     def grammar_checker(self) -> GrammarChecker:
         with self._loading:
             if self._checker is None:
-                vocabulary = load_vocabulary(self._checkpoint, self.tokenizer, self.info.vocab_size)
-                self._checker = GrammarChecker(vocabulary)
+                self._checker = GrammarChecker(self._vocabulary(self.info.vocab_size))
             return self._checker
 
     def make(

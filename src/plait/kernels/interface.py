@@ -126,6 +126,21 @@ class ScanGates(NamedTuple):
     max_step: float
 
 
+class StateLog(NamedTuple):
+    """For each row, the latest tokens that its stored state lacks. Position p is entry p % tokens.
+
+    Each entry adds `weight * value * key` to the state. The decays add up from the stored state's
+    position. A rejected draft's entry is never read, and so needs no undoing.
+    """
+
+    keys: Tensor
+    """[rows, key heads, tokens, size], as they came."""
+    values: Tensor
+    """[rows, value heads, tokens, size]. The delta rule's are its corrections."""
+    gates: Tensor
+    """[rows, value heads, 2, tokens] in float32: the sums of log decays, and the weights."""
+
+
 Encoding = Literal["dense", "fp8", "int4", "nvfp4"]
 
 
@@ -383,11 +398,13 @@ class Kernels(Protocol):
         value: Tensor,
         gates: DeltaGates,
         states: Tensor,
+        log: StateLog,
         layout: Layout,
     ) -> Tensor:
         """Queries and keys come unnormalised, and each serves a run of value heads.
 
-        `states` is [slots, value heads, value size, key size].
+        `states` is [slots, value heads, value size, key size]. A decode's state is its target with
+        its `log`, to which it adds its tokens.
         """
 
     def channel_delta_rule(
@@ -399,9 +416,9 @@ class Kernels(Protocol):
         states: Tensor,
         layout: Layout,
     ) -> Tensor:
-        """The gated delta rule with a decay for each key channel. Every head has its own keys.
+        """The gated delta rule with a decay for each key channel, and with no log.
 
-        `gates.decay` is shaped as `key`, and `gates.bias` as one token of it.
+        Every head has its own keys. `gates.decay` is shaped as `key`, and `gates.bias` as a token.
         """
 
     def selective_scan(
@@ -411,9 +428,27 @@ class Kernels(Protocol):
         value: Tensor,
         gates: ScanGates,
         states: Tensor,
+        log: StateLog,
         layout: Layout,
     ) -> Tensor:
         """Mamba2's recurrence, whose C, B and x are shaped as the delta rule's three inputs."""
+
+    def open_logs(
+        self, bases: Tensor, rows: Tensor, starts: Tensor, room: int, layout: Layout
+    ) -> Tensor:
+        """Returns the `log_spans` of the decodes, and moves the `bases` of those that are due.
+
+        `bases` has the position of each row's stored state. A decode is due if it would leave
+        more than `room` tokens in its log.
+        """
+
+    def write_back(
+        self, slot: Tensor, offsets: Tensor, logs: StateLog, bases: Tensor, row: int, length: int
+    ) -> None:
+        """Advance every layer's state, at its offset in `slot`, to position `length`.
+
+        `logs` have the layer as one more axis, in front.
+        """
 
     def linear(
         self,

@@ -62,8 +62,8 @@ class Layout:
     A source of 0 starts from a zero state. A target of 0 marks a sequence whose output nobody
     reads: a kernel may skip it, but must still write finite values.
 
-    A step with `decode_offsets` checks drafts. Recurrent kernels run twice for its decodes:
-    without `kept` they give outputs and write no state, and with it they do the reverse.
+    A step with `decode_offsets` checks drafts. Recurrent kernels that have no log run twice for its
+    decodes: without `kept` they give outputs and write no state, and with it they do the reverse.
     """
 
     page_table: Tensor
@@ -109,6 +109,11 @@ class Layout:
     longest_run: int = 1
     kept: Tensor | None = None
     """Per decode sequence: how many accepted tokens its state advances by."""
+    log_spans: Tensor | None = None
+    """Per decode sequence: (row, position of its stored state, logged tokens, whether it is due).
+
+    One that is due adds those logged tokens to its stored state.
+    """
     domain_streams: Streams | None = None
     """Given if `splits` has more than one list."""
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from plait.cache.spec import CacheArray
-from plait.kernels.interface import Activations, Kernels
+from plait.kernels.interface import Activations, Kernels, StateLog
 from plait.kernels.layout import Layout
 from plait.layers.shards import Communicator, DpGather, Shards, SingleRank
 from plait.layers.sparse import Sparse
@@ -88,4 +88,15 @@ class Layer(nn.Module):
         self.forward(x, step)
 
     def forward(self, x: Activations, step: Step) -> Tensor:
+        raise NotImplementedError
+
+
+class LoggedLayer(Layer):
+    """Decodes write its first cache array, "recurrent", back only now and then."""
+
+    log: StateLog
+
+    @property
+    def log_sizes(self) -> tuple[int, int, int, int]:
+        """Key heads, value heads, and the size of each."""
         raise NotImplementedError

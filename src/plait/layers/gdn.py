@@ -7,8 +7,7 @@ from torch import Tensor
 
 from plait.cache.spec import CacheArray, Kind
 from plait.kernels.interface import Activations, DeltaGates
-from plait.kernels.layout import Layout
-from plait.layers.base import Layer, Step
+from plait.layers.base import LoggedLayer, Step
 from plait.layers.conv import CausalConv
 from plait.layers.linear import Linear
 from plait.layers.norm import RmsNorm
@@ -37,7 +36,7 @@ def _by_section(sizes: list[int], heads: int) -> Tensor:
     return torch.cat([section.flatten() for section in by_head])
 
 
-class GatedDeltaNet(Layer):
+class GatedDeltaNet(LoggedLayer):
     """An `interleaved` checkpoint stores its input projections key head by key head."""
 
     def __init__(
@@ -76,6 +75,11 @@ class GatedDeltaNet(Layer):
         self.norm, self._sigmoid_gate = RmsNorm(shape.value_size, eps), sigmoid_gate
         self.out = Linear(inner, {"out_proj": width}, dtype)
 
+    @property
+    def log_sizes(self) -> tuple[int, int, int, int]:
+        own = self.shape
+        return own.key_heads, own.value_heads, own.key_size, own.value_size
+
     def cache_arrays(self) -> list[CacheArray]:
         return [self._array, self.conv.cache_array]
 
@@ -103,23 +107,18 @@ class GatedDeltaNet(Layer):
         }
 
     def forward(self, x: Activations, step: Step) -> Tensor:
-        kernel, shape = step.kernels.gated_delta_rule, self.shape
-        sizes = *self.sizes[:2], 2 * shape.value_heads
-        qkv, gate, gates = self.project(x, step).split(sizes, dim=-1)
-
-        def rule(qkv: Tensor, gates: Tensor, layout: Layout) -> Tensor:
-            query, key, value = qkv.split(shape.sections, dim=-1)
-            write, decay = gates.chunk(2, dim=-1)
-            return kernel(
-                query.unflatten(1, (shape.key_heads, -1)),
-                key.unflatten(1, (shape.key_heads, -1)),
-                value.unflatten(1, (shape.value_heads, -1)),
-                DeltaGates(decay, write, self.rate, self.rate_bias),
-                self.cache["recurrent"],
-                layout,
-            )
-
-        mixed = step.recur(rule, self.conv(qkv, self.cache["conv"], step), gates)
+        shape, sizes = self.shape, self.sizes
+        qkv, gate, write, decay = self.project(x, step).split(sizes, dim=-1)
+        query, key, value = self.conv(qkv, self.cache["conv"], step).split(shape.sections, dim=-1)
+        mixed = step.kernels.gated_delta_rule(
+            query.unflatten(1, (shape.key_heads, -1)),
+            key.unflatten(1, (shape.key_heads, -1)),
+            value.unflatten(1, (shape.value_heads, -1)),
+            DeltaGates(decay, write, self.rate, self.rate_bias),
+            self.cache["recurrent"],
+            self.log,
+            step.layout,
+        )
         gate, quantize = gate.unflatten(1, (shape.value_heads, -1)), self.out.quantized_input
         normed = step.kernels.gated_rms_norm(
             mixed, gate, self.norm.gain, self.norm.eps, False, quantize, self._sigmoid_gate

@@ -10,8 +10,7 @@ from torch.nn import functional as F
 
 from plait.cache.spec import CacheArray, Kind
 from plait.kernels.interface import Activations, ScanGates
-from plait.kernels.layout import Layout
-from plait.layers.base import Layer, Step
+from plait.layers.base import LoggedLayer, Step
 from plait.layers.conv import CausalConv
 from plait.layers.linear import Linear
 from plait.layers.norm import RmsNorm
@@ -38,7 +37,7 @@ class MambaShape:
         return [self.inner] + [self.groups * self.state_size] * 2
 
 
-class Mamba2(Layer):
+class Mamba2(LoggedLayer):
     """Each group is normalised by itself. With no `eps`, the output is only gated."""
 
     def __init__(
@@ -67,6 +66,11 @@ class Mamba2(Layer):
         self.rate, self.time_bias, self.skip = (placeholder(shape.heads) for _ in range(3))
         self.norm = None if eps is None else RmsNorm(shape.inner, eps)
         self.out = Linear(shape.inner, {"out_proj": width}, dtype, bias=out_bias)
+
+    @property
+    def log_sizes(self) -> tuple[int, int, int, int]:
+        own = self.shape
+        return own.groups, own.heads, own.state_size, own.head_size
 
     def cache_arrays(self) -> list[CacheArray]:
         return [self._array, self.conv.cache_array]
@@ -99,21 +103,18 @@ class Mamba2(Layer):
         }
 
     def forward(self, x: Activations, step: Step) -> Tensor:
-        kernel, by_group = step.kernels.selective_scan, (self.shape.groups, -1)
+        shape, by_group = self.shape, (self.shape.groups, -1)
         gate, inputs, time = self.project(x, step).split(self.sizes, dim=-1)
-
-        def scan(inputs: Tensor, time: Tensor, layout: Layout) -> Tensor:
-            value, key, query = inputs.split(self.shape.sections, dim=-1)
-            return kernel(
-                query.unflatten(1, by_group),
-                key.unflatten(1, by_group),
-                value.unflatten(1, (self.shape.heads, -1)),
-                ScanGates(time, self.rate, self.time_bias, self.skip, self.min_step, self.max_step),
-                self.cache["recurrent"],
-                layout,
-            )
-
-        mixed = step.recur(scan, self.conv(inputs, self.cache["conv"], step), time).flatten(1)
+        value, key, query = self.conv(inputs, self.cache["conv"], step).split(shape.sections, -1)
+        mixed = step.kernels.selective_scan(
+            query.unflatten(1, by_group),
+            key.unflatten(1, by_group),
+            value.unflatten(1, (shape.heads, -1)),
+            ScanGates(time, self.rate, self.time_bias, self.skip, self.min_step, self.max_step),
+            self.cache["recurrent"],
+            self.log,
+            step.layout,
+        ).flatten(1)
         if self.norm is None:
             return self.out(mixed.mul_(F.silu(gate)), step)
         if self._ranks_in_group > 1:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from plait.cache.spec import CacheArray, Kind
-from plait.layers.base import Step, prefixed_arrays
+from plait.layers.base import LoggedLayer, Step, prefixed_arrays
 from plait.layers.kv_scales import KvScales
 from plait.layers.linear import Linear
 from plait.layers.moe import Moe
@@ -143,6 +143,9 @@ class Decoder(nn.Module):
         self.to_empty(device="meta")
         for table in self.host_tables:
             table.release()
+        for module in self.modules():
+            if isinstance(module, LoggedLayer):
+                vars(module).pop("log", None)
 
     def weights(self) -> Targets:
         # Random layers make all hidden states alike, and routers would then pick the same few

@@ -81,6 +81,7 @@ def build_decoder(
     family = family_of(checkpoint)
     scheme = scheme_while_loading(checkpoint) if quantize else stored_scheme(checkpoint)
     _check_layer_kinds(checkpoint, family)
+    _check_one_rope(checkpoint)
     check_sizes(checkpoint)
     config = _text_config(checkpoint)
     check_variants(checkpoint, config, family)
@@ -117,6 +118,16 @@ def _check_layer_kinds(checkpoint: Checkpoint, family: Family) -> None:
                 raise CheckpointError(
                     f"{key} has the unknown layer kind {kind!r}. Supported: {', '.join(supported)}."
                 )
+
+
+def _check_one_rope(checkpoint: Checkpoint) -> None:
+    """Some versions of transformers fail on these with an error that names no key."""
+    rope = checkpoint.setting("rope_parameters")
+    for key, value in rope.items() if isinstance(rope, dict) else ():
+        if isinstance(value, dict):
+            raise CheckpointError(
+                f"config.json sets {key} in rope_parameters, but all layers must rotate alike."
+            )
 
 
 def _with_floats(value: Any) -> Any:

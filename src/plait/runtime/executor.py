@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from plait.cache.ops import Op, TierName, Transferred
+from plait.cache.ops import Op, TierName, Transferred, WriteBack
 from plait.cache.pool import NO_IDS
 from plait.config.settings import Settings
 from plait.engine.engine import PendingMasks, PendingResult
@@ -33,6 +33,7 @@ from plait.runtime.sampler import Decoding, Sampler
 from plait.runtime.scoring import score
 from plait.runtime.shapes import Shapes
 from plait.runtime.staging import download, upload
+from plait.runtime.state_logs import StateLogs
 from plait.runtime.stores.transfers import TransferRunner
 from plait.runtime.unified_memory import gpu_memory, is_unified
 from plait.scheduler.plan import Logprobs, Masks, Plan, StepResult
@@ -87,11 +88,13 @@ class LocalExecutor:
             self.domain_streams = DomainStreams(arena, shape, topology.bound, topology.forced_batch)
         splits = shape.splitting(self.device) if shape else Splitting(1)
         hidden_size, step_tokens = decoder.stream_width, limits.max_batch_tokens
+        decoder.bind_cache(arena.arrays)
         self._workspace = Workspace(
             decoder,
             kernels,
             self.sampler,
             drafters,
+            StateLogs(decoder, arena, limits.num_rows, width),
             page_table=table.new_zeros(rows, spec.pages_for(longest), dtype=torch.int32),
             logits=table.new_empty(max_draws, vocab_size),
             guesses=table.new_zeros(rows, width, dtype=torch.int32),
@@ -108,7 +111,6 @@ class LocalExecutor:
         unsuited = sparse or indexed or self.comms.dp or self.comms.pp
         fork_batch = self.domain_streams.min_batch if self.domain_streams else None
         self._shapes = Shapes(limits, self.max_rows, fork_batch, prefills=not unsuited)
-        decoder.bind_cache(arena.arrays)
 
     def submit(self, plan: Plan, masks: PendingMasks | None = None) -> PendingResult:
         self.apply(plan.ops)
@@ -121,7 +123,10 @@ class LocalExecutor:
         if ops:
             with self._on_own_stream():
                 for op in ops:
-                    self.transfers.apply(op)
+                    if isinstance(op, WriteBack):
+                        self._workspace.logs.write_back(self._workspace.kernels, op)
+                    else:
+                        self.transfers.apply(op)
 
     def poll(self, wait_seconds: float) -> list[Transferred]:
         return self.transfers.poll(wait_seconds)
@@ -167,8 +172,10 @@ class LocalExecutor:
         return torch.cuda.stream(self._stream) if self._stream else nullcontext()
 
     def _run(self, plan: Plan, masks: PendingMasks | None) -> PendingResult:
-        if plan.admissions and self.decoder.is_last:
-            self.sampler.admit(plan.admissions)
+        if plan.admissions:
+            self._workspace.logs.admit(plan.admissions)
+            if self.decoder.is_last:
+                self.sampler.admit(plan.admissions)
         if plan.table_updates.size:
             rows, indices, slots = upload({"all": plan.table_updates}, self.device)["all"]
             self._workspace.page_table[rows, indices] = slots

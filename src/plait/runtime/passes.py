@@ -19,6 +19,7 @@ from plait.runtime.communicators import Communicators
 from plait.runtime.drafters import Drafter, Drafting
 from plait.runtime.images import Embeddings
 from plait.runtime.sampler import Sampler
+from plait.runtime.state_logs import StateLogs
 from plait.scheduler.plan import Lockstep
 
 Phase = Literal["draft", "forward", "postprocess"]
@@ -34,6 +35,7 @@ class Workspace:
     kernels: Kernels
     sampler: Sampler
     drafters: list[Drafter]
+    logs: StateLogs
     page_table: Tensor
     logits: Tensor
     guesses: Tensor
@@ -108,6 +110,7 @@ class Pass:
         by_token = lags.index_select(0, self._sent["owners"]) if self._has_drafts else lags
         for positions in (layout.positions, layout.text_positions):
             positions[: len(by_token)] -= by_token
+        starts -= lags
         return lags
 
     def _draft(self) -> None:
@@ -155,6 +158,7 @@ class Pass:
         else:
             self._take_off_lags()
             tokens = own.sampler.last_tokens.index_select(0, rows)
+        own.logs.open(own.kernels, rows, sent["starts"], layout)
         if layout.num_prefills:
             tokens = torch.cat([tokens, sent["tokens"]])
         decoder, count, self._step = own.decoder, len(tokens), self._step._replace(tokens=tokens)
@@ -173,7 +177,7 @@ class Pass:
         self.logits(last, own.logits[: len(last)])
 
     def _postprocess(self) -> None:
-        """Advance the recurrent states, and the drafters, to the last accepted token."""
+        """Advance the states that have no log, and the drafters, to the last accepted token."""
         own, layout, sent = self._workspace, self._step.layout, self._sent
         stepped, ends = layout.num_stepped, None
         if layout.decode_offsets is not None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from plait.cache.ops import WriteBack
 from plait.cache.spec import Ints
 from plait.config.settings import Settings
 from plait.models.vision import VisionTower
@@ -30,8 +31,9 @@ def warm_up(executor: LocalExecutor, settings: Settings) -> int:
     device, limits = executor.device, settings.limits
     torch.cuda.empty_cache()
     idle_bytes = torch.cuda.memory_reserved(device)
-    for sampling in (_EVERY_STAGE, _CUT, replace(_CUT, top_k=20)):
-        executor.submit(_largest_plan(limits, 0, sampling))()
+    executor.submit(_largest_plan(limits, 0, _EVERY_STAGE))()
+    for sampling in (_CUT, replace(_CUT, top_k=20)):
+        executor.submit(_plan(np.ones(limits.num_rows, np.int32), 0, sampling))()
     mixed = _largest_plan(limits, limits.num_rows // 2, Sampling())
     executor.submit(_at_the_far_end(mixed, limits))()
     # Without graphs: a step with prompt log-probabilities runs unpadded, at any of these sizes.
@@ -45,6 +47,7 @@ def warm_up(executor: LocalExecutor, settings: Settings) -> int:
     if speculation := settings.speculation:
         for plan in _plans_with_drafts(limits, speculation):
             executor.submit(plan)()
+    executor.apply([WriteBack(0, 0, 0)])
     step_bytes = torch.cuda.memory_reserved(device) - idle_bytes
     tower = executor.decoder.vision
     image_bytes = _image_bytes(tower, step_bytes) if tower else 0

@@ -93,6 +93,8 @@ class Plan:
     scheduler may not have seen yet, and then drafts: each has its own count. The rest take their
     tokens from `tokens`.
 
+    A decode may leave its state behind its tokens, until a `WriteBack`.
+
     Once a row has sampled one of its stop ids, later steps must leave its state alone. That
     keeps the state at the reply's end although steps are planned ahead of results.
     """

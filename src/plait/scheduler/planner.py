@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.cache.manager import CacheManager
-from plait.cache.ops import Copy, Op
+from plait.cache.ops import Copy, Op, WriteBack
 from plait.cache.pool import NO_IDS
 from plait.cache.spec import Ints, Kind
 from plait.scheduler.images import PromptImages
@@ -116,6 +116,13 @@ class Planner:
             if self._pipelined
             else None,
         )
+
+    def write_back(self, running: Running, length: int) -> None:
+        """Call before the cache gets the state of a row's first `length` tokens."""
+        lease = running.lease
+        if len(lease.state) and lease.tracked and length > len(running.sequence.tokens):
+            (slot,) = self._cache.state_slots(lease.state).tolist()
+            self._cache.tiers.ops.append(WriteBack(running.row, slot, length))
 
     def take_ops(self) -> list[Op]:
         """The cache's operations. One that moves pages outdates the executor's page table."""

@@ -144,7 +144,9 @@ class Scheduler:
             silent = replace(sequence.request, id=_CATCH_UP_ID - request_id)
             self._queue(Sequence(silent, kept, length, self.clock(), running.lease, is_urgent=True))
         else:
-            self.cache.release(running.lease, NO_IDS if overran else kept)
+            kept = NO_IDS if overran else kept
+            self._planner.write_back(running, len(kept))
+            self.cache.release(running.lease, kept)
             self._waiting.returns.ended(running.lease, self.clock())
 
     def abort_all(self) -> None:
@@ -319,6 +321,7 @@ class Scheduler:
             self.abort(sequence.request.id)
             self.cache.tiers.exchange.withdraw(sequence.request.export)
             return
+        self._planner.write_back(running, int(table.computed[row]))
         sequence.tokens = table.tokens_of(row)
         # Its work stays as a snapshot, to resume from unless the memory is really needed.
         self.cache.pause(running.lease, sequence.tokens[: table.computed[row]])
@@ -353,6 +356,7 @@ class Scheduler:
         return False
 
     def _end(self, running: Running, tokens: Ints = NO_IDS) -> None:
+        self._planner.write_back(running, len(tokens))
         self.cache.release(running.lease, tokens)
         self._vacate(running)
 

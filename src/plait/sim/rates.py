@@ -50,6 +50,8 @@ class Work(NamedTuple):
     attention_flops: float
     """For each token and each one that it attends to."""
     in_fp8: bool
+    state_passes: float = 2
+    """How often a decode reads or writes its state, on average."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Rates:
         products = tokens * (work.flops + work.expert_flops / _EXPERT_SHARE) / flops
         if work.in_fp8 and self.card.has_fp8:
             products /= _FP8_SPEEDUP
-        cache = context * spec.kv_bytes_per_token + 2 * rows * spec.state_bytes
+        cache = context * spec.kv_bytes_per_token + rows * work.state_passes * spec.state_bytes
         mixing = cache / bandwidth + pairs * work.attention_flops / flops
         return work.layers * _LAYER_SECONDS + max(weights / bandwidth, products) + mixing
 

@@ -22,6 +22,7 @@ from plait.kernels.interface import (
     NgramHashes,
     Quantized,
     Skipping,
+    StateLog,
     StreamUpdate,
 )
 from plait.kernels.layout import Layout
@@ -249,7 +250,22 @@ def _causal_conv(
     return Cost(_bytes(x, taps, bias) + _recurrent_bytes(out, states, layout))
 
 
-def _recurrence(products: int) -> Callable[..., Cost]:
+def _channel_delta_rule(
+    out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    gates: tuple[object, ...],
+    states: Tensor,
+    layout: Layout,
+) -> Cost:
+    is_replay = layout.kept is not None
+    inputs = _bytes(None if is_replay else query, key, value, gates)
+    flops = 2 * (3 - is_replay) * len(key) * math.prod(states.shape[1:])
+    return Cost(inputs + _recurrent_bytes(out, states, layout), flops)
+
+
+def _logged_recurrence(products: int) -> Callable[..., Cost]:
     """Each token multiplies the whole state `products` times, the last time for its output."""
 
     def model(
@@ -259,12 +275,18 @@ def _recurrence(products: int) -> Callable[..., Cost]:
         value: Tensor,
         gates: tuple[object, ...],
         states: Tensor,
+        log: StateLog,
         layout: Layout,
     ) -> Cost:
-        is_replay = layout.kept is not None
-        inputs = _bytes(None if is_replay else query, key, value, gates)
-        flops = 2 * (products - is_replay) * len(key) * math.prod(states.shape[1:])
-        return Cost(inputs + _recurrent_bytes(out, states, layout), flops)
+        moved, entries = int(layout.sources.count_nonzero()) + layout.num_prefills, 0
+        if layout.log_spans is not None:
+            *_, logged, due = layout.log_spans.sum(0).tolist()
+            moved, entries = moved + due, logged + layout.num_decodes
+        log_bytes = entries * sum(map(_each, log)) // log.keys.shape[2]
+        flops = 2 * products * len(key) * math.prod(states.shape[1:])
+        return Cost(
+            _bytes(out, query, key, value, gates) + moved * _each(states) + log_bytes, flops
+        )
 
     return model
 
@@ -299,8 +321,8 @@ _MODELS: dict[str, Callable[..., Cost]] = {
     "attend_to_groups": _attend_to_groups,
     "choose_tokens": _choose_tokens,
     "causal_conv": _causal_conv,
-    "gated_delta_rule": _recurrence(3),
-    "channel_delta_rule": _recurrence(3),
-    "selective_scan": _recurrence(2),
+    "gated_delta_rule": _logged_recurrence(3),
+    "channel_delta_rule": _channel_delta_rule,
+    "selective_scan": _logged_recurrence(2),
     "expert_mlp": _expert_mlp,
 }

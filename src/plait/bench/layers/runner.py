@@ -23,6 +23,7 @@ from plait.runtime.domain_streams import DomainStreams
 from plait.runtime.executor import attention_shape
 from plait.runtime.loading import sparse_for
 from plait.runtime.staging import upload
+from plait.runtime.state_logs import StateLogs, log_tokens
 from plait.weights.loader import load_dummy_weights
 
 # Random layers make hidden states alike. Inputs this large keep tokens apart, and so their experts.
@@ -68,7 +69,12 @@ class LayerRunner:
             # Refill for each case: memory that has changed pools holds another dtype's bits.
             self._fill(Kind.PAGE, slots.pages)
             self._fill(Kind.STATE, slots.states)
-            yield self._forward(case, self._layout(case, slots))
+            for array in StateLogs(self.decoder, self._arena, case.batch, case.width).logs or ():
+                array.uniform_(-0.1, 0, generator=self._random)
+            layout = self._layout(case, slots)
+            if case.decodes:
+                layout.log_spans = self._log_spans(case)
+            yield self._forward(case, layout)
 
     def close(self) -> None:
         if self._domain_streams:
@@ -86,6 +92,14 @@ class LayerRunner:
             for run in runs:
                 for some in pool[int(run[0]) : int(run[-1]) + 1].split(step):
                     some.copy_(self._normal(*some.shape))
+
+    def _log_spans(self, case: Case) -> Tensor:
+        """The requests are spread evenly over the steps from one write of a state to the next."""
+        width, rows = case.width, np.arange(case.batch)
+        steps = log_tokens(width) // width - 1
+        counts = (1 + (rows + steps // 2) % steps) * width
+        spans = np.stack([rows, 0 * rows, counts, counts == steps * width], 1)
+        return upload({"": spans}, self.device)[""]
 
     def _layout(self, case: Case, slots: Slots) -> Layout:
         rows, width = np.arange(case.batch, dtype=np.int32), case.width

@@ -6,7 +6,17 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from plait.cache.domains import Domains
-from plait.cache.ops import Copy, Discard, Op, Partition, Record, Resize, Transfer, Transferred
+from plait.cache.ops import (
+    Copy,
+    Discard,
+    Op,
+    Partition,
+    Record,
+    Resize,
+    Transfer,
+    Transferred,
+    WriteBack,
+)
 from plait.cache.spec import Ints
 from plait.config.options import Options
 from plait.engine.messages import Failure
@@ -25,6 +35,7 @@ class _Op(msgspec.Struct, omit_defaults=True):
     transfer: Transfer | None = None
     discard: Discard | None = None
     resize: Resize | None = None
+    writeback: WriteBack | None = None
 
 
 if TYPE_CHECKING:

@@ -17,6 +17,7 @@ from plait.kernels.gpu.projection import gated_linear, linear
 from plait.kernels.gpu.rope import rotate_and_store
 from plait.kernels.gpu.routing import route
 from plait.kernels.gpu.sampling import pick_tokens
+from plait.kernels.gpu.state_log import open_logs, write_back
 from plait.kernels.gpu.streams import mix_streams, norm_streams
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "linear",
     "mix_streams",
     "norm_streams",
+    "open_logs",
     "paged_attention",
     "pick_tokens",
     "raise_floors",
@@ -44,4 +46,5 @@ __all__ = [
     "route",
     "selective_scan",
     "silu_gate",
+    "write_back",
 ]

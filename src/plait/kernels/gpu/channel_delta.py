@@ -5,25 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from plait.kernels.gpu.decode_step import step_decodes
-from plait.kernels.gpu.delta import Prepared, correct, invert, log_decay_of, scan_pieces
+from plait.kernels.gpu.channel_step import step_decodes
+from plait.kernels.gpu.delta import Prepared, invert, log_decay_of, scan_pieces
 from plait.kernels.gpu.matmul import dot
 from plait.kernels.interface import DeltaGates
 from plait.kernels.layout import PIECE_TOKENS, Layout
 
 # Key channels that `_prepare` takes at a time. More would not fit in its registers.
 _SLICE = 32
-
-
-@triton.jit
-def _advance(stored, q, k, v, gates, decay_stride, token, head, KEY: tl.constexpr):
-    decay, write, rate, bias, write_stride = gates
-    ks = tl.arange(0, k.shape[0])
-    raw = tl.load(decay + token * decay_stride + head * KEY + ks, ks < KEY, other=0.0)
-    own_bias = tl.load(bias + head * KEY + ks, ks < KEY, other=0.0)
-    log_decay = log_decay_of(raw, tl.load(rate + head), own_bias)
-    strength = tl.sigmoid(tl.load(write + token * write_stride + head).to(tl.float32))
-    return correct(stored, q, k, v, log_decay[None, :], strength, KEY)
 
 
 @triton.jit
@@ -116,8 +105,7 @@ def channel_delta_rule(
 ) -> Tensor:
     assert gates.decay.shape == key.shape and gates.decay[0].is_contiguous()
     decay_stride, write_stride = gates.decay.stride(0), gates.write.stride(0)
-    given = *gates, write_stride
-    out = step_decodes(_advance, query, key, value, given, decay_stride, states, layout)
+    out = step_decodes(query, key, value, gates, states, layout)
     if layout.num_prefills:
         (_, heads, key_size), num_pieces = key.shape, len(layout.pieces)
         prepared, wide = Prepared.empty(value, layout), value.dtype == torch.float32

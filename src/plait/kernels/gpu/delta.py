@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from plait.kernels.gpu.decode_step import step_decodes
 from plait.kernels.gpu.matmul import dot, padded
 from plait.kernels.gpu.recurrence import (
     close_state,
@@ -19,7 +18,8 @@ from plait.kernels.gpu.recurrence import (
     softplus,
     token_offsets,
 )
-from plait.kernels.interface import DeltaGates
+from plait.kernels.gpu.state_log import step_with_log
+from plait.kernels.interface import DeltaGates, StateLog
 from plait.kernels.layout import PIECE_TOKENS, Layout
 
 # For `_prepare`: three programs then share a multiprocessor, and hide each other's waits.
@@ -32,22 +32,12 @@ def log_decay_of(decay, rate, bias):
 
 
 @triton.jit
-def correct(stored, q, k, v, log_decay, strength, KEY: tl.constexpr):
-    """Decay the rows of a state, write what they do not already recall of `v`, and read them."""
-    q = (q * (tl.rsqrt(tl.sum(q * q) + 1e-6) * KEY**-0.5))[None, :]
-    k = (k * tl.rsqrt(tl.sum(k * k) + 1e-6))[None, :]
-    state = stored.to(tl.float32) * tl.exp(log_decay)
-    state += (strength * (v - tl.sum(state * k, 1)))[:, None] * k
-    return state, tl.sum(state * q, 1)
-
-
-@triton.jit
-def _advance(stored, q, k, v, gates, gate_stride, token, head, KEY: tl.constexpr):
+def _gates(gates, gate_stride, tokens, live, head):
     decay, write, rate, bias = gates
-    gate_at = token * gate_stride + head
-    log_decay = log_decay_of(tl.load(decay + gate_at), tl.load(rate + head), tl.load(bias + head))
-    strength = tl.sigmoid(tl.load(write + gate_at).to(tl.float32))
-    return correct(stored, q, k, v, log_decay, strength, KEY)
+    at = tokens * gate_stride + head
+    raw, strength = tl.load(decay + at, live, 0.0), tl.load(write + at, live, 0.0)
+    log_decay = log_decay_of(raw, tl.load(rate + head), tl.load(bias + head))
+    return tl.where(live, log_decay, 0.0), tl.sigmoid(strength.to(tl.float32)), 0.0
 
 
 @triton.jit
@@ -86,10 +76,7 @@ def _prepare(
     k = tl.load(key + key_at, live[:, None] & (ks < KEY), other=0.0)
     q_scale = tl.rsqrt(tl.sum(q.to(tl.float32) * q.to(tl.float32), 1) + 1e-6) * KEY**-0.5
     k_scale = tl.rsqrt(tl.sum(k.to(tl.float32) * k.to(tl.float32), 1) + 1e-6)
-    gate_at = tokens * gate_stride + head
-    raw = tl.load(decay + gate_at, live, other=0.0)
-    log_decay = tl.where(live, log_decay_of(raw, tl.load(rate + head), tl.load(bias + head)), 0.0)
-    strength = tl.sigmoid(tl.load(write + gate_at, live, other=0.0).to(tl.float32))
+    log_decay, strength, _ = _gates((decay, write, rate, bias), gate_stride, tokens, live, head)
     elapsed = tl.cumsum(log_decay, 0)
 
     i, j = steps[:, None], steps[None, :]
@@ -216,10 +203,16 @@ def scan_pieces(
 
 
 def gated_delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, gates: DeltaGates, states: Tensor, layout: Layout
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    gates: DeltaGates,
+    states: Tensor,
+    log: StateLog,
+    layout: Layout,
 ) -> Tensor:
     gate_stride = gates.decay.stride(0)
-    out = step_decodes(_advance, query, key, value, gates, gate_stride, states, layout)
+    out = step_with_log((_gates, True), query, key, value, gates, gate_stride, states, log, layout)
     if layout.num_prefills:
         (_, groups, key_size), heads = key.shape, value.shape[1]
         prepared, wide = Prepared.empty(value, layout), value.dtype == torch.float32

@@ -3,13 +3,17 @@
 Each pass weighs the scores against 16 candidates. Sums are made in a fixed order, with no atomics.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 _BLOCK = 2048
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _BITS, _WAYS = tl.constexpr(4), tl.constexpr(16)
+_MINUS_INFINITY = tl.constexpr(-0x7F800001)
 # The leading bits of a float32 that tell the values of each type apart.
 _SIGNIFICANT_BITS = {torch.bfloat16: 16, torch.float16: 20, torch.float32: 32}
 
@@ -21,9 +25,10 @@ def _ordered(bits):
 
 
 @triton.jit
-def _candidates(low, shift):
-    """The sum wraps around as intended when `low` is the least int32."""
-    return low + (tl.arange(0, _WAYS) << shift)
+def _least_float(ordered):
+    """The least number that sorts at or above `ordered`, or NaN if there is none."""
+    bits = _ordered(tl.maximum(ordered, _MINUS_INFINITY))
+    return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -53,10 +58,14 @@ def _weigh(
     if temperatures is not None:
         blocks = tl.arange(0, BLOCKS)
         peak = tl.max(tl.load(peaks + at * count + blocks, blocks < count, other=-float("inf")))
-        weight = tl.exp((own - peak) / tl.load(temperatures + row))
+        weight = tl.exp2((own - peak) * (_LOG2_E / tl.load(temperatures + row)))
     weight = tl.where((tokens < VOCAB) & (own >= tl.load(floors + row)), weight, 0.0)
-    reached = _ordered(own.to(tl.int32, bitcast=True))[None, :] >= _candidates(low, shift)[:, None]
-    tl.store(out, tl.sum(tl.where(reached, weight[None, :], 0.0), 1))
+    ways, sums = tl.arange(0, _WAYS), tl.zeros([_WAYS], tl.float32)
+    for way in tl.static_range(_WAYS):
+        # The sum wraps around as intended when `low` is the least int32.
+        reached = own >= _least_float(low + (way << shift))
+        sums = tl.where(ways == way, tl.sum(reached.to(tl.float32) * weight), sums)
+    tl.store(out, sums)
 
 
 @triton.jit(do_not_specialize=["shift", "last_shift"])
@@ -97,7 +106,7 @@ def raise_floors(
     for shift in range(32 - _BITS.value, last_shift - 1, -_BITS.value):
         _weigh[grid](
             scores, floors, rows, temperatures, peaks, lows, weights, shift, vocab, _BLOCK,
-            padded_blocks,
+            padded_blocks, num_warps=1,
         )  # fmt: skip
         _choose[(count,)](
             floors, rows, limits, lows, needed, weights, shift, last_shift,

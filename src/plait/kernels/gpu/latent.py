@@ -102,9 +102,9 @@ def latent_attention(
     blocking: list[Any] = [block_heads, tile, padded(key_size), padded(rank), *listed]
     kernel, num_split = _attend, layout.num_decodes if chosen is None else 0
     if chosen is None and (key_size, rank) == (64, 512) and suits_gluon(query, pages.keys):
-        from plait.kernels.gpu import latent_hopper
+        from plait.kernels.gpu import latent_fp8, latent_hopper
 
-        kernel, blocking = latent_hopper.attend, [64]
+        kernel, blocking = (latent_fp8 if pages.keys.itemsize == 1 else latent_hopper).attend, [64]
 
     def attend(splits: Tensor | None, *results: Tensor | None) -> None:
         count = tokens - num_split if splits is None else len(splits)

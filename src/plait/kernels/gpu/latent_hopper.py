@@ -2,7 +2,6 @@
 
 The queries and two pages of latents fill a multiprocessor's shared memory. Triton's own
 pipeline needs a third buffer to overlap copies with products, so this one is scheduled by hand.
-Two pages of 8 bits take the room of one, and the other holds the current page, widened.
 """
 
 from triton.experimental import gluon
@@ -10,17 +9,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from plait.kernels.gpu.hopper import SHARED, barrier, by_rows, start_copy
+from plait.kernels.gpu.hopper import SHARED, barrier, start_copy
 from plait.kernels.gpu.softmax import split_span
-
-
-@gluon.jit
-def _widened(narrow, wide):
-    """A slice at a time, since the running totals take half of the registers."""
-    for part in gl.static_range(narrow.shape[1] // 64):
-        values = narrow.slice(64 * part, 64, dim=1).load(by_rows(narrow.dtype, gl.num_warps()))
-        wide.slice(64 * part, 64, dim=1).store(values.to(wide.dtype))
-    return wide
 
 
 @gluon.jit(do_not_specialize=["num_decodes", "table_stride"])
@@ -47,14 +37,8 @@ def attend(
     dtype: gl.constexpr = query.dtype.element_ty
     queries = gl.allocate_shared_memory(dtype, [BLOCK_HEADS, KEY], SHARED)
     latent_queries = gl.allocate_shared_memory(dtype, [BLOCK_HEADS, RANK], SHARED)
-    stored: gl.constexpr = keys.dtype.element_ty
-    narrow: gl.constexpr = stored.primitive_bitwidth == 8
-    as_stored: gl.constexpr = gl.NVMMASharedLayout(64, 8) if narrow else SHARED
-    key_pages = gl.allocate_shared_memory(stored, [2, PAGE, KEY], as_stored)
-    latent_pages = gl.allocate_shared_memory(stored, [2, PAGE, RANK], as_stored)
-    if narrow:
-        wide_key = gl.allocate_shared_memory(dtype, [PAGE, KEY], SHARED)
-        wide_latent = gl.allocate_shared_memory(dtype, [PAGE, RANK], SHARED)
+    key_pages = gl.allocate_shared_memory(dtype, [2, PAGE, KEY], SHARED)
+    latent_pages = gl.allocate_shared_memory(dtype, [2, PAGE, RANK], SHARED)
     all_shares = gl.allocate_shared_memory(dtype, [BLOCK_HEADS, PAGE], SHARED)
     own = token.to(gl.int64) * HEADS + first_head
     start_copy(queries, query + own * KEY, HEADS - first_head, KEY)
@@ -79,9 +63,6 @@ def attend(
         left = end - begin - step * PAGE
         key, latent = key_pages.index(step % 2), latent_pages.index(step % 2)
         async_copy.wait_group(0)
-        if narrow:
-            barrier()
-            key, latent = _widened(key, wide_key), _widened(latent, wide_latent)
         hopper.fence_async_shared()
         barrier()
         scores = gl.zeros([BLOCK_HEADS, PAGE], gl.float32, by_token)

@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from plait.kernels.gpu.decode_step import step_decodes
 from plait.kernels.gpu.device import current_gpu
 from plait.kernels.gpu.matmul import dot
 from plait.kernels.gpu.recurrence import (
@@ -18,7 +17,8 @@ from plait.kernels.gpu.recurrence import (
     softplus,
     token_offsets,
 )
-from plait.kernels.interface import ScanGates
+from plait.kernels.gpu.state_log import step_with_log
+from plait.kernels.interface import ScanGates, StateLog
 from plait.kernels.layout import PIECE_TOKENS, Layout
 
 
@@ -28,13 +28,11 @@ def _time_step(time, bias, min_step, max_step):
 
 
 @triton.jit
-def _advance(stored, q, k, v, gates, time_stride, token, head, KEY: tl.constexpr):
+def _gates(gates, time_stride, tokens, live, head):
     time, rate, bias, skip, min_step, max_step = gates
-    own_time = tl.load(time + token * time_stride + head)
-    elapsed = _time_step(own_time, tl.load(bias + head), min_step, max_step)
-    kept, skipped = tl.exp(-tl.load(rate + head) * elapsed), tl.load(skip + head) * v
-    state = stored.to(tl.float32) * kept + (elapsed * v)[:, None] * k[None, :]
-    return state, tl.sum(state * q[None, :], 1) + skipped
+    times = tl.load(time + tokens * time_stride + head, live, 0.0)
+    step = tl.where(live, _time_step(times, tl.load(bias + head), min_step, max_step), 0.0)
+    return -tl.load(rate + head) * step, step, tl.load(skip + head)
 
 
 @triton.jit(do_not_specialize=["num_stepped"])
@@ -93,10 +91,16 @@ def _scan(
 
 
 def selective_scan(
-    query: Tensor, key: Tensor, value: Tensor, gates: ScanGates, states: Tensor, layout: Layout
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    gates: ScanGates,
+    states: Tensor,
+    log: StateLog,
+    layout: Layout,
 ) -> Tensor:
     time_stride = gates.time.stride(0)
-    out = step_decodes(_advance, query, key, value, gates, time_stride, states, layout)
+    out = step_with_log((_gates, False), query, key, value, gates, time_stride, states, log, layout)
     if layout.num_prefills:
         sizes, (grid, rows) = sizes_of(key, value), scan_slices(value, layout)
         block_key, wide = sizes[-1], value.dtype == torch.float32

@@ -4,6 +4,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import libdevice
+
+from plait.kernels.gpu.device import COMPILED
 
 _BLOCK = 4096
 
@@ -13,6 +16,12 @@ def _mix(x):
     x = (x ^ (x >> 16)) * tl.full([], 0x85EBCA6B, tl.uint32)
     x = (x ^ (x >> 13)) * tl.full([], 0xC2B2AE35, tl.uint32)
     return x ^ (x >> 16)
+
+
+@triton.jit
+def _log(x):
+    """Good to about 22 bits, in a tenth of the instructions."""
+    return libdevice.fast_logf(x) if COMPILED else tl.log(x)
 
 
 @triton.jit
@@ -29,10 +38,10 @@ def _race(
         bits = _mix(bits + tl.load(keys + 2 * row + 1).to(tl.uint32, bitcast=True))
         uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
         # Unlikely tokens win only on the shortest waits, where 1 - uniform would round to 1.
-        series = uniform * (1 + uniform * (0.5 + uniform / 3))
-        wait = tl.where(uniform < 1e-2, series, -tl.log(1 - uniform))
+        series = uniform * (1 + uniform * (0.5 + uniform * (1 / 3)))
+        wait = tl.where(uniform < 1e-2, series, -_log(1 - uniform))
         allowed = scores >= tl.load(floors + row)
-        scores = tl.where(allowed, scores - temperature * tl.log(wait), -float("inf"))
+        scores = tl.where(allowed, scores - temperature * _log(wait), -float("inf"))
     # NaN is not below infinity either. Nothing finite scores this, so the row's best shows it.
     scores = tl.where(own.to(tl.float32) < float("inf"), scores, float("inf"))
     score, index = tl.max(scores, 0, return_indices=True)

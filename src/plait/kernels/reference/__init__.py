@@ -17,6 +17,7 @@ from plait.kernels.reference.recurrent import (
     selective_scan,
 )
 from plait.kernels.reference.sampling import pick_tokens, raise_floors
+from plait.kernels.reference.state_log import open_logs, write_back
 from plait.kernels.reference.streams import embed_ngrams, gate_ngrams, mix_streams, norm_streams
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "linear",
     "mix_streams",
     "norm_streams",
+    "open_logs",
     "paged_attention",
     "pick_tokens",
     "raise_floors",
@@ -44,4 +46,5 @@ __all__ = [
     "route",
     "selective_scan",
     "silu_gate",
+    "write_back",
 ]

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from plait.kernels.interface import DeltaGates, ScanGates
+from plait.kernels.interface import DeltaGates, ScanGates, StateLog
 from plait.kernels.layout import Layout
+from plait.kernels.reference.state_log import catch_up
 
 
 def _read(states: Tensor, layout: Layout) -> Tensor:
@@ -54,6 +55,10 @@ def causal_conv(
     return out
 
 
+def _inverse_length(x: Tensor) -> Tensor:
+    return torch.rsqrt(x.float().square().sum(-1, keepdim=True) + 1e-6)
+
+
 def _delta_inputs(
     query: Tensor, key: Tensor, value: Tensor, gates: DeltaGates
 ) -> tuple[Tensor, ...]:
@@ -61,9 +66,7 @@ def _delta_inputs(
     tokens, heads, _ = value.shape
 
     def unit(x: Tensor) -> Tensor:
-        x = x.float()
-        x = x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
-        return x.repeat_interleave(heads // x.shape[1], dim=1)
+        return (x * _inverse_length(x)).repeat_interleave(heads // x.shape[1], dim=1)
 
     time = F.softplus(gates.decay.float() + gates.bias).reshape(tokens, heads, -1)
     return (
@@ -76,57 +79,117 @@ def _delta_inputs(
 
 
 def gated_delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, gates: DeltaGates, states: Tensor, layout: Layout
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    gates: DeltaGates,
+    states: Tensor,
+    log: StateLog,
+    layout: Layout,
 ) -> Tensor:
-    inputs = _delta_inputs(query, key, value, gates)
-    return _recur(_delta_step, _delta_piece, inputs, states, layout).to(value.dtype)
+    inputs, before = _delta_inputs(query, key, value, gates), _read(states, layout).float()
+    out, each = _outputs(value), value.shape[1] // key.shape[1]
+
+    def step(state: Tensor, tokens: Tensor | slice) -> tuple[Tensor, ...]:
+        query, unit_key, value, log_decay, write = (x[tokens] for x in inputs)
+        correction = write * (value - log_decay.exp() * _recall(state, unit_key))
+        out[tokens] = _scan_step(state, query, unit_key, correction, log_decay)
+        weights = _inverse_length(key[tokens]).repeat_interleave(each, 1)
+        return key[tokens], correction, log_decay[..., 0], weights[..., 0]
+
+    _decode_with_log(step, before, states, log, layout)
+    _prefill(_delta_piece, inputs, out, before, states, layout)
+    return out.to(value.dtype)
 
 
 def channel_delta_rule(
     query: Tensor, key: Tensor, value: Tensor, gates: DeltaGates, states: Tensor, layout: Layout
 ) -> Tensor:
-    inputs = _delta_inputs(query, key, value, gates)
-    return _recur(_channel_step, _channel_piece, inputs, states, layout).to(value.dtype)
-
-
-def selective_scan(
-    query: Tensor, key: Tensor, value: Tensor, gates: ScanGates, states: Tensor, layout: Layout
-) -> Tensor:
-    def per_head(x: Tensor) -> Tensor:
-        return x.float().repeat_interleave(value.shape[1] // x.shape[1], dim=1)
-
-    step = F.softplus(gates.time.float() + gates.bias).clamp(gates.min_step, gates.max_step)
-    log_decay = -gates.rate * step
-    inputs = per_head(query), per_head(key), value * step[..., None], log_decay[..., None]
-    out = _recur(_scan_step, _scan_piece, inputs, states, layout)
-    return (out + gates.skip[:, None] * value).to(value.dtype)
-
-
-def _recur(
-    run_step: Callable[..., Tensor],
-    run_piece: Callable[..., Tensor],
-    inputs: tuple[Tensor, ...],
-    states: Tensor,
-    layout: Layout,
-) -> Tensor:
-    """Carry each state from its source, past its snapshots, to its target."""
-    out, decodes = inputs[0].new_empty(len(inputs[0]), *states.shape[1:3]), layout.num_stepped
-    before = _read(states, layout).float()
+    inputs, before = _delta_inputs(query, key, value, gates), _read(states, layout).float()
+    out = _outputs(value)
     for going, tokens, ending in layout.decode_steps:
         state = before[going]
-        out[tokens] = run_step(state, *(x[tokens] for x in inputs))
+        out[tokens] = _channel_step(state, *(x[tokens] for x in inputs))
         if layout.decode_offsets is not None:
             # Rounded as it would be between two steps.
             before[going] = state.to(states.dtype).float()
         states[layout.targets[ending]] = before[ending].to(states.dtype)
-    for prefill, state in zip(layout.prefills, before[decodes:], strict=False):
+    _prefill(_channel_piece, inputs, out, before, states, layout)
+    return out.to(value.dtype)
+
+
+def selective_scan(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    gates: ScanGates,
+    states: Tensor,
+    log: StateLog,
+    layout: Layout,
+) -> Tensor:
+    def per_head(x: Tensor) -> Tensor:
+        return x.float().repeat_interleave(value.shape[1] // x.shape[1], dim=1)
+
+    time = F.softplus(gates.time.float() + gates.bias).clamp(gates.min_step, gates.max_step)
+    log_decay, out, before = -gates.rate * time, _outputs(value), _read(states, layout).float()
+    inputs = per_head(query), per_head(key), value * time[..., None], log_decay[..., None]
+
+    def step(state: Tensor, tokens: Tensor | slice) -> tuple[Tensor, ...]:
+        out[tokens] = _scan_step(state, *(x[tokens] for x in inputs))
+        return key[tokens], value[tokens], log_decay[tokens], time[tokens]
+
+    _decode_with_log(step, before, states, log, layout)
+    _prefill(_scan_piece, inputs, out, before, states, layout)
+    return (out + gates.skip[:, None] * value).to(value.dtype)
+
+
+def _outputs(value: Tensor) -> Tensor:
+    return value.new_empty(value.shape, dtype=torch.float32)
+
+
+def _decode_with_log(
+    step: Callable[[Tensor, Tensor | slice], tuple[Tensor, ...]],
+    before: Tensor,
+    states: Tensor,
+    log: StateLog,
+    layout: Layout,
+) -> None:
+    """`step` advances states by some tokens, and returns their keys, values, decays and weights."""
+    if layout.log_spans is None:
+        return
+    rows, bases, counts, is_due = layout.log_spans.unbind(1)
+    live, before = layout.targets[: len(rows)] != 0, before[: len(rows)]
+    # Padding's row has no log.
+    elapsed = catch_up(before, log, rows * live, bases, counts)
+    (due,) = torch.where(is_due)
+    states[layout.targets[due]], elapsed[due] = before[due].to(states.dtype), 0
+    for index, (going, tokens, _) in enumerate(layout.decode_steps):
+        keys, values, log_decay, weights = step(state := before[going], tokens)
+        if layout.decode_offsets is not None:
+            before[going] = state
+        elapsed[going] += log_decay
+        own = live[going]
+        row, at = rows[going][own], (bases + counts + index)[going][own] % log.keys.shape[2]
+        log.keys[row, :, at], log.values[row, :, at] = keys[own], values[own].to(keys.dtype)
+        log.gates[row, :, :, at] = torch.stack([elapsed[going], weights], 2)[own]
+
+
+def _prefill(
+    run_piece: Callable[..., Tensor],
+    inputs: tuple[Tensor, ...],
+    out: Tensor,
+    before: Tensor,
+    states: Tensor,
+    layout: Layout,
+) -> None:
+    """Carry each state from `before`, past its snapshots, to its target."""
+    for prefill, state in zip(layout.prefills, before[layout.num_stepped :], strict=False):
         for piece, slot in prefill.pieces:
             by_head = (x[piece].transpose(0, 1) for x in inputs)
             out[piece] = run_piece(state, *by_head).transpose(0, 1)
             if slot:
                 states[slot] = state
         states[prefill.target] = state
-    return out
 
 
 def _recall(state: Tensor, vector: Tensor) -> Tensor:
@@ -140,14 +203,6 @@ def _scan_step(
     """One token for each of a batch of states, which are updated in place."""
     state.mul_(log_decay.exp()[..., None]).addcmul_(value[..., None], key[..., None, :])
     return _recall(state, query)
-
-
-def _delta_step(
-    state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, write: Tensor
-) -> Tensor:
-    """The same, but writing only what the state does not already recall."""
-    correction = write * (value - log_decay.exp() * _recall(state, key))
-    return _scan_step(state, query, key, correction, log_decay)
 
 
 def _channel_step(

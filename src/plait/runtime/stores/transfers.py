@@ -14,7 +14,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from plait.cache.ops import Copy, Discard, Op, Partition, Resize, Transfer, Transferred
+from plait.cache.ops import Copy, Discard, Partition, Resize, Transfer, Transferred
 from plait.cache.spec import Kind
 from plait.disk.store import DiskStore
 from plait.errors import EngineDeadError
@@ -99,7 +99,7 @@ class TransferRunner:
         self._fence: torch.cuda.Event | None = None
         """Completes once the device has finished the latest move of slots."""
 
-    def apply(self, op: Op) -> None:
+    def apply(self, op: Copy | Partition | Transfer | Discard | Resize) -> None:
         if isinstance(op, Copy | Partition):
             self._rearrange(op)
         elif isinstance(op, Discard) and op.tier == "peer":
