@@ -131,7 +131,7 @@ def kernels():
         drafts.layout = replace(drafts.layout, kept=kept)
         gpu.causal_conv(*drafts.conv(8192))
     recurrent(drafts, [DELTA["Qwen3.5-27B"]], [MAMBA["Nemotron-3-Nano"]])
-    recurrent(Case(torch.bfloat16, [1] * 32, []), [DELTA["Qwen3.5-27B"]], [MAMBA["Falcon-H1-3B"]])
+    recurrent(Case(torch.bfloat16, [1] * 64, []), [DELTA["Qwen3.5-27B"]], [MAMBA["Falcon-H1-3B"]])
     *_, states, log, layout = drafts.delta(*DELTA["Qwen3.5-27B"])
     gpu.open_logs(layout.rows, layout.rows, layout.rows, 8, layout)
     logs = log._make(one[None] for one in log)

@@ -18,7 +18,6 @@ from plait.kernels.interface import (
 from plait.kernels.layout import Layout
 from plait.kernels.planning import Splitting, plan_layout
 from plait.runtime.staging import upload
-from plait.runtime.state_logs import log_tokens
 from plait.weights.formats.base import Unpacked
 from plait.weights.formats.dense import DENSE
 from plait.weights.formats.fp8 import Fp8
@@ -173,7 +172,7 @@ class Case:
     def log(self, key_heads, heads, key_size, value_size):
         """A log, NaN where it is unused, and a layout whose decodes have it filled unequally."""
         layout, count = self.layout, self.layout.num_stepped
-        tokens, rows = log_tokens(layout.width), torch.tensor(self.rows, device=DEVICE)
+        tokens, rows = StateLog.tokens_for(layout.width), torch.tensor(self.rows, device=DEVICE)
         room, bases = tokens - layout.width, rows * 5 + 3
         logged = room - torch.arange(len(rows), device=DEVICE) * 3 % room
         logged[1:2] = 0

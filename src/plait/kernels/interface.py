@@ -17,6 +17,8 @@ FP8_MAX = 448.0
 FP8_BLOCK = 128
 """The side of the square block of FP8 weights that shares a scale in a checkpoint."""
 PACKED_RUN = 32
+LOG_ROOM = 8
+"""With more logged tokens, reading them would cost more than the writes of state that they save."""
 
 
 class KvPages(NamedTuple):
@@ -139,6 +141,16 @@ class StateLog(NamedTuple):
     """[rows, value heads, tokens, size]. The delta rule's are its corrections."""
     gates: Tensor
     """[rows, value heads, 2, tokens] in float32: the sums of log decays, and the weights."""
+
+    @property
+    def room(self) -> int:
+        """No more entries than this outlast a step, so that the next one's have places too."""
+        return max(LOG_ROOM, self.keys.shape[-2] // 2)
+
+    @staticmethod
+    def tokens_for(width: int) -> int:
+        """Its length, if a decode has at most `width` tokens."""
+        return max(LOG_ROOM, width) + width
 
 
 Encoding = Literal["dense", "fp8", "int4", "nvfp4"]

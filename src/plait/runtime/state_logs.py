@@ -6,20 +6,13 @@ from torch import Tensor
 
 from plait.cache.ops import WriteBack
 from plait.cache.spec import CacheSpec, Kind
-from plait.kernels.interface import Kernels, StateLog
+from plait.kernels.interface import LOG_ROOM, Kernels, StateLog
 from plait.kernels.layout import Layout
 from plait.layers.base import LoggedLayer
 from plait.models.decoder import Decoder
 from plait.runtime.arena import Arena
 from plait.runtime.staging import upload
 from plait.scheduler.plan import Admission
-
-_LEAST_TOKENS, _LEAST_STEPS = 8, 3
-
-
-def log_tokens(width: int) -> int:
-    """Any longer, and reading a log would cost more than the writes that it saves."""
-    return max(_LEAST_TOKENS, _LEAST_STEPS * width)
 
 
 def _layers(decoder: Decoder) -> list[LoggedLayer]:
@@ -35,7 +28,7 @@ def _empty(
     # A row is first used when all lower ones are taken, and each holds a state.
     state_bytes = CacheSpec(decoder.cache_arrays()).slot_bytes(Kind.STATE)
     rows = max(1, min(rows, (device_bytes - decoder.weight_bytes) // state_bytes))
-    tokens, dtype = log_tokens(width), decoder.embedding.dtype
+    tokens, dtype = StateLog.tokens_for(width), decoder.embedding.dtype
     return StateLog(
         torch.empty(len(layers), rows, groups, tokens, key_size, dtype=dtype, device=device),
         torch.empty(len(layers), rows, heads, tokens, value_size, dtype=dtype, device=device),
@@ -51,7 +44,7 @@ def state_passes(decoder: Decoder) -> float:
     """How often a plain decode reads or writes each byte of its state, on average."""
     deferred = sum(layer.cache_arrays()[0].num_bytes for layer in _layers(decoder))
     share = deferred and deferred / CacheSpec(decoder.cache_arrays()).state_bytes
-    return 2 - share * (1 - 1 / (log_tokens(1) - 1))
+    return 2 - share * (1 - 1 / LOG_ROOM)
 
 
 class StateLogs:
@@ -59,7 +52,6 @@ class StateLogs:
 
     def __init__(self, decoder: Decoder, arena: Arena, num_rows: int, width: int) -> None:
         layers, device = _layers(decoder), arena.device
-        self._room = log_tokens(width) - width
         # Padding has one more row.
         self.bases = torch.zeros(num_rows + 1, dtype=torch.int32, device=device)
         """For each row, the tokens that its stored state has."""
@@ -82,7 +74,7 @@ class StateLogs:
 
     def open(self, kernels: Kernels, rows: Tensor, starts: Tensor, layout: Layout) -> None:
         if self.logs and len(starts):
-            layout.log_spans = kernels.open_logs(self.bases, rows, starts, self._room, layout)
+            layout.log_spans = kernels.open_logs(self.bases, rows, starts, self.logs.room, layout)
 
     def write_back(self, kernels: Kernels, op: WriteBack) -> None:
         if self.logs:

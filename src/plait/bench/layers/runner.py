@@ -13,7 +13,7 @@ from plait.bench.layers.leases import Slots, leased
 from plait.bench.layers.part import Part
 from plait.cache import CacheManager, Copy, Kind, Partition
 from plait.cache.spec import Ints
-from plait.kernels.interface import Kernels
+from plait.kernels.interface import Kernels, StateLog
 from plait.kernels.layout import Layout
 from plait.kernels.planning import Splitting, plan_layout
 from plait.layers.base import Step
@@ -23,7 +23,7 @@ from plait.runtime.domain_streams import DomainStreams
 from plait.runtime.executor import attention_shape
 from plait.runtime.loading import sparse_for
 from plait.runtime.staging import upload
-from plait.runtime.state_logs import StateLogs, log_tokens
+from plait.runtime.state_logs import StateLogs
 from plait.weights.loader import load_dummy_weights
 
 # Random layers make hidden states alike. Inputs this large keep tokens apart, and so their experts.
@@ -96,7 +96,7 @@ class LayerRunner:
     def _log_spans(self, case: Case) -> Tensor:
         """The requests are spread evenly over the steps from one write of a state to the next."""
         width, rows = case.width, np.arange(case.batch)
-        steps = log_tokens(width) // width - 1
+        steps = StateLog.tokens_for(width) // width - 1
         counts = (1 + (rows + steps // 2) % steps) * width
         spans = np.stack([rows, 0 * rows, counts, counts == steps * width], 1)
         return upload({"": spans}, self.device)[""]

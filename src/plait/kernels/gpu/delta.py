@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from plait.kernels.gpu.log_step import step_with_log
 from plait.kernels.gpu.matmul import dot, padded
 from plait.kernels.gpu.recurrence import (
     close_state,
@@ -18,7 +19,6 @@ from plait.kernels.gpu.recurrence import (
     softplus,
     token_offsets,
 )
-from plait.kernels.gpu.state_log import step_with_log
 from plait.kernels.interface import DeltaGates, StateLog
 from plait.kernels.layout import PIECE_TOKENS, Layout
 
@@ -37,7 +37,11 @@ def _gates(gates, gate_stride, tokens, live, head):
     at = tokens * gate_stride + head
     raw, strength = tl.load(decay + at, live, 0.0), tl.load(write + at, live, 0.0)
     log_decay = log_decay_of(raw, tl.load(rate + head), tl.load(bias + head))
-    return tl.where(live, log_decay, 0.0), tl.sigmoid(strength.to(tl.float32)), 0.0
+    return (
+        tl.where(live, log_decay, 0.0),
+        tl.sigmoid(strength.to(tl.float32)),
+        tl.cast(0.0, tl.float32),
+    )
 
 
 @triton.jit

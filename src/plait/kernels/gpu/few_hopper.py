@@ -233,28 +233,31 @@ def _sum_parts(upper, lower, workspace, program, tile, at, live, TURNS: gl.const
     parts, arrivals = workspace
     HALF: gl.constexpr = upper.numel
     MOST: gl.constexpr = (TURNS.per_tile - 2) // TURNS.per_program + 2
+    # The parts that are loaded at once may take two thirds of the registers.
+    TOGETHER: gl.constexpr = max(
+        1, min(MOST, 4 * TURNS.registers // (3 * TURNS.halves * TURNS.tokens))
+    )
     first = tile * TURNS.per_tile // TURNS.per_program
     others = ((tile + 1) * TURNS.per_tile - 1) // TURNS.per_program - first
     if others > 0:
         # No other pair of a program and a tile has this sum.
         cells = parts + (program + tile) * TURNS.halves * HALF + at
-        gl.store(cells, upper, live)
+        gl.store(cells, upper)
         if TURNS.halves == 2:
-            gl.store(cells + HALF, lower, live)
+            gl.store(cells + HALF, lower)
         barrier()
         is_last = gl.atomic_add(arrivals + tile, 1) == others
         live &= is_last
         if is_last:
             gl.store(arrivals + tile, 0)
             upper, lower = gl.zeros_like(upper), gl.zeros_like(lower)
-            for part in gl.static_range(MOST):
-                cells, there = (
-                    parts + (first + part + tile) * TURNS.halves * HALF + at,
-                    live & (part <= others),
-                )
-                upper += gl.load(cells, there, 0.0, cache_modifier=".cg")
-                if TURNS.halves == 2:
-                    lower += gl.load(cells + HALF, there, 0.0, cache_modifier=".cg")
+            for done in range(0, others + 1 if TOGETHER < MOST else 1, TOGETHER):
+                for part in gl.static_range(TOGETHER):
+                    cells = parts + (first + done + part + tile) * TURNS.halves * HALF + at
+                    there = done + part <= others
+                    upper += gl.load(cells, there, 0.0, cache_modifier=".cg")
+                    if TURNS.halves == 2:
+                        lower += gl.load(cells + HALF, there, 0.0, cache_modifier=".cg")
     return upper, lower, live
 
 
@@ -300,7 +303,7 @@ def _run(
             _fetch_tokens(ring, ahead, at, ring[4].index(at), ahead < end, TURNS)
         live = (own_tokens < num_tokens) & (rows[0] < OUTPUTS)
         if TURNS.per_program % TURNS.per_tile:
-            places = own_tokens * _ROWS + within
+            places = within * TOKENS + own_tokens
             upper, lower, live = _sum_parts(
                 upper, lower, workspace, program, tile, places, live, TURNS
             )

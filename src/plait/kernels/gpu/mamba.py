@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from plait.kernels.gpu.device import current_gpu
+from plait.kernels.gpu.log_step import step_with_log
 from plait.kernels.gpu.matmul import dot
 from plait.kernels.gpu.recurrence import (
     close_state,
@@ -17,7 +18,6 @@ from plait.kernels.gpu.recurrence import (
     softplus,
     token_offsets,
 )
-from plait.kernels.gpu.state_log import step_with_log
 from plait.kernels.interface import ScanGates, StateLog
 from plait.kernels.layout import PIECE_TOKENS, Layout
 

@@ -1,10 +1,9 @@
-"""Residual streams: one launch adds a layer's output and norms them, and one mixes them."""
+"""Residual streams: one launch adds a layer's output and norms them, and two mix them."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional as F
 
 from plait.kernels.gpu.matmul import dot, padded
 from plait.kernels.gpu.overlap import await_inputs, begin_short, early, let_next_start
@@ -48,9 +47,18 @@ def norm_streams(
     return out
 
 
+@triton.jit
+def _activate(low, out, stride, STREAMS: tl.constexpr, RANK: tl.constexpr, BLOCK: tl.constexpr):
+    """Once for a token. In `_mix`, this would take most of each program's time."""
+    begin_short()
+    token, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inner = tl.load(low + token * stride + ranks, ranks < RANK).to(tl.float32) / STREAMS
+    tl.store(out + token * RANK + ranks, inner * tl.sigmoid(inner), ranks < RANK)
+
+
 @triton.jit(do_not_specialize=["num_tokens"])
 def _mix(
-    normed, low, up, out, num_tokens, LOW_STRIDE: tl.constexpr, ACTIVATE: tl.constexpr,
+    normed, low, up, out, num_tokens,
     STREAMS: tl.constexpr, WIDTH: tl.constexpr, RANK: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
     BLOCK_STREAMS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_RANK: tl.constexpr,
 ):  # fmt: skip
@@ -63,12 +71,9 @@ def _mix(
     logits = tl.zeros([BLOCK_TOKENS, BLOCK_STREAMS * BLOCK], tl.float32)
     for first in range(0, RANK, BLOCK_RANK):
         ranks = first + tl.arange(0, BLOCK_RANK)[None, :]
-        inner = tl.load(low + tokens * LOW_STRIDE + ranks, live & (ranks < RANK), other=0.0)
-        if ACTIVATE:
-            inner = inner.to(tl.float32) / STREAMS
-            inner *= tl.sigmoid(inner)
+        inner = tl.load(low + tokens * RANK + ranks, live & (ranks < RANK), other=0.0)
         tile = tl.load(up + rows[:, None] * RANK + ranks, real[:, None] & (ranks < RANK), other=0.0)
-        logits = dot(inner.to(tile.dtype), tl.trans(tile), logits)
+        logits = dot(inner, tl.trans(tile), logits)
     own = tl.load(normed + tokens * STREAMS * WIDTH + rows[None, :], live & real[None, :], 0.0)
     mixed = (tl.sigmoid(logits) * own.to(tl.float32)).reshape(BLOCK_TOKENS, BLOCK_STREAMS, BLOCK)
     into = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -84,11 +89,10 @@ def mix_streams(normed: Tensor, low: Tensor, up: Tensor) -> Tensor:
     block, block_tokens = max(1, (64 if is_narrow else 128) // block_streams), 64
     if is_narrow:
         block_tokens = min(padded(tokens), 32)
-    else:
-        # Once, and not by each of a token's programs.
-        low = F.silu(low / streams)
+    inner = up.new_empty(tokens, rank)
+    _activate[(tokens,)](low, inner, low.stride(0), streams, rank, padded(rank), **early())
     _mix[triton.cdiv(width, block), triton.cdiv(tokens, block_tokens)](
-        normed, low, up, out, tokens, low.stride(0), is_narrow, streams, width, rank, block_tokens,
+        normed, inner, up, out, tokens, streams, width, rank, block_tokens,
         block_streams, block, min(64, padded(rank)), num_stages=4 if is_narrow else 3, **early(),
     )  # fmt: skip
     return out
