@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from plait.cache import CacheArray, CacheManager, CacheSpec, Copy, Kind
+from plait.cache.boundaries import Boundaries
 from plait.cache.memory import choose_chunk_bytes
 from plait.scheduler.request import Request, Sampling
 from support.hash_executor import KV, STATE, HashedEngine
@@ -19,9 +20,9 @@ def text(length, seed=0):
     return [1000 + seed, *np.random.default_rng(seed).integers(50, size=length - 1).tolist()]
 
 
-def send(engine, prompt, max_tokens=3, stop_ids=(), salt=""):
+def send(engine, prompt, max_tokens=3, stop_ids=(), salt="", **more):
     sampling = Sampling(stop_ids=stop_ids)
-    request = Request(next(IDS), np.array(prompt, np.int32), max_tokens, sampling, salt)
+    request = Request(next(IDS), np.array(prompt, np.int32), max_tokens, sampling, salt, **more)
     engine.add(request)
     return request.id
 
@@ -141,6 +142,18 @@ def test_a_prompt_that_was_abandoned_midway_gets_further_next_time(arrays):
     engine.step(), engine.step()
     engine.abort(request_id)
     assert hit(engine, text(300)) == 128
+
+
+@both_kinds
+def test_so_does_a_chat_though_no_other_may_resume_inside_its_message(arrays):
+    engine, chat = HashedEngine(arrays, batch_tokens=50), Boundaries(open_from=299)
+    request_id = send(engine, text(300), boundaries=chat)
+    engine.step(), engine.step()
+    engine.abort(request_id)
+    engine.finish()
+    other = np.array(text(300)[:150] + text(150, 1), np.int32)
+    assert engine.cache.match(other) == 100 > engine.cache.match(other, "", chat)
+    assert hit(engine, text(300), boundaries=chat) == 100
 
 
 def test_without_state_a_latecomer_waits_for_a_leader_that_is_past_the_fork():

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from plait.cache import Policy, Split
+from plait.cache.boundaries import Boundaries
 from plait.cache.lease import Pruning
 from plait.cache.ops import Peer
 from plait.errors import ConfigError, RequestError
@@ -62,8 +63,11 @@ class Serving(RuleBasedStateMachine):
         salt=st.sampled_from(["", "", "", "tenant"]),
         priority=st.sampled_from([0, 0, 0, -1, 1]),
         peer=st.sampled_from([*PEERS, PEERS[0], None]),
+        is_chat=st.booleans(),
     )
-    def add(self, data, new, cut, copies, max_tokens, stop_ids, hints, salt, priority, peer):
+    def add(
+        self, data, new, cut, copies, max_tokens, stop_ids, hints, salt, priority, peer, is_chat
+    ):
         """Continue, repeat or branch from an earlier conversation."""
         earlier = [prompt + self.engine.replies[key] for key, prompt in self.prompts.items()]
         prefix = data.draw(st.sampled_from([*earlier[::-1], []]))[:cut]
@@ -74,6 +78,9 @@ class Serving(RuleBasedStateMachine):
             request = Request(
                 request_id, np.array(prompt, np.int32), max_tokens, sampling, salt, tuple(hints)
             )
+            if is_chat:
+                boundaries = Boundaries(frozenset([*hints, len(prefix) - 1]), len(prompt) - 1)
+                request = replace(request, boundaries=boundaries)
             if self.role == "decode":
                 request = replace(request, peer=peer)
             elif self.role == "prefill" and peer and len(prompt) > 1:

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer
 
 from plait.errors import RequestError
+from plait.text.boundaries import boundaries_of
 from plait.text.template import Chat, ChatTemplate
 from plait.text.tokenizer import Tokenizer
 from support.chats import cached, chat, user
@@ -124,6 +125,33 @@ def test_no_text_in_any_field_adds_or_removes_a_control_token(name, tmp_path):
         for messages in ([user("a"), reply(content)], [user("a"), reply(content), user("b")]):
             assert model.tokens(messages) == model.wanted(messages)
     assert FORGED in model.ours.render_chat([user(FORGED)])
+
+
+@pytest.mark.parametrize("name", ["pocket-hybrid", *PUBLISHED])
+def test_a_chat_resumes_wherever_its_turns_ended_and_never_inside_a_message(name, tmp_path):
+    published = name != "pocket-hybrid"
+    source = outside_file(f"published/templates/{name}").read_text() if published else OWN
+    ours, text = Model(tmp_path, source).ours, "4-8-2-1-3-9-0-7-5-6"
+    template, inner = ChatTemplate(ours), ours.encode(text[1:-4], add_special_tokens=False)
+
+    def read(messages, tools, variables):
+        rendered = template.render(Chat(messages, tools, variables=variables))
+        token_ids, hints = ours.encode_chat(rendered.text, rendered.resume_offsets())
+        ending = ours.encode(rendered.ending(), add_special_tokens=False)
+        return token_ids, hints, boundaries_of(token_ids, hints, ending, ours.control_ids)
+
+    for seed in range(8):
+        must_think = "Disabling thinking is not supported" in source
+        messages, tools, variables = any_chat(seed, lambda: text, must_think)
+        tools = tools if template.dialect else None
+        token_ids, _, boundaries = read(messages, tools, variables)
+        for count in (at for at, one in enumerate(messages) if one["role"] == "assistant"):
+            earlier, hints, _ = read(messages[:count], tools, variables)
+            for end in (*hints, len(earlier) - 1):
+                assert end in boundaries or earlier[:end] != token_ids[:end], (seed, count, end)
+        starts = [at for at in range(len(token_ids)) if token_ids[at:][: len(inner)] == inner]
+        assert starts
+        assert not any(at + step in boundaries for at in starts for step in range(1, len(inner)))
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,7 @@ def test_every_api_gives_the_same_prompt(maker):
         (got,) = body.generations(maker, None)
         assert got.prompt_token_ids == want.prompt_token_ids
         assert [one.digest for one in got.images] == [one.digest for one in want.images]
-        assert maker.tokens_of(body.prompts(maker)[0]).tolist() == want.requests[0].keys.tolist()
+        assert maker.lookup(body.prompts(maker)[0])[0].tolist() == want.requests[0].keys.tolist()
     assert messages.count(maker, "") == len(want.prompt_token_ids)
     assert TokenizeBody(messages=CHAT).tokens(maker, "") == want.prompt_token_ids
 

@@ -1,16 +1,20 @@
 """Clients that share a cache can neither read each other's prompts nor spoil their replies."""
 
 import json
+import shutil
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from plait import LLM
+from support.chats import user
 from support.damage import damaged
 from support.engines import SMALL_ENGINE, assert_matches, greedy, tokens
+from support.places import POCKET
 from support.servers import Server
 
 KNOWN, SECRET, ENDING = tokens(70), tokens(40, 1), tokens(12, 2)
+PROSE = "Later the old tiger found the river. "
 
 
 def complete(server, prompt, **more):
@@ -64,6 +68,34 @@ def test_no_count_tells_a_better_guess_from_a_worse_one(tiny, tmp_path, family):
     # The probes do see a match with the whole request.
     assert right[0][0]["cached_tokens"] == len(KNOWN + SECRET + ENDING) - 1
     assert wrong[0][0]["cached_tokens"] <= 64
+
+
+def seen_by_one_who_plants(server, num_right):
+    """The guesser leaves snapshots at the end of a guess, and then the victim's chat comes."""
+    server.http.post("/v1/cache/clear").raise_for_status()
+    chat = dict(messages=[user(f"{PROSE * 8}the code is 4 8 2 1 3 9 0 7 5 6. {PROSE * 9}")])
+    whole = server.http.post("/tokenize", json=chat).json()["tokens"]
+    # Well into a block, and across the edge of a page.
+    length = len(whole) // 2 // 64 * 64 + 40
+    guess = whole[: length - 8 + num_right] + [1] * (8 - num_right)
+    complete(server, [*guess, 2]).raise_for_status()
+    before = counts_in(server)
+    server.http.post("/v1/chat/completions", json=chat | dict(max_tokens=1)).raise_for_status()
+    grown = {name: count - before[name] for name, count in counts_in(server).items()}
+    probes = [[*guess[:end], 5, 5] for end in (length, length - 40)]
+    return grown, [complete(server, one).json()["usage"] for one in probes]
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "llama"])
+def test_a_chat_shows_nothing_to_one_who_has_left_a_guess_in_the_cache(tiny, tmp_path, family):
+    model = shutil.copytree(tiny(family, vocab_size=1024), tmp_path / "model")
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        shutil.copy(POCKET / name, model)
+    flags = "--page-size", 16, "--host-cache", "32MiB", "--disk-cache", tmp_path / "cache"
+    with Server(model, *flags) as server:
+        wrong, nearly, right = (seen_by_one_who_plants(server, n) for n in (0, 7, 8))
+    assert wrong == nearly == right
+    assert right[1][0]["prompt_tokens_details"]["cached_tokens"] % 64 == 40
 
 
 def test_a_request_that_turns_to_nan_gets_an_error_and_harms_nobody(tiny, tmp_path):

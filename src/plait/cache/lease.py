@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from plait.cache.boundaries import ANYWHERE, Boundaries
 from plait.cache.ops import Errand, TierName
 from plait.cache.peer_transfers import Fetch
 from plait.cache.policy.point import Point
@@ -138,6 +139,10 @@ class Lease:
     """Tokens that `prune` removed. `room` still counts them."""
     secret: tuple[int, int] | None = None
     """The index of the last token before its pause, and what stands for that token in the tree."""
+
+    @property
+    def boundaries(self) -> Boundaries:
+        return self.tracked.boundaries if self.tracked else ANYWHERE
 
     def keys_for(self, tokens: Ints) -> Ints:
         """`tokens` as they must be looked up to find the snapshot of this lease's pause."""

@@ -5,16 +5,18 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from plait.cache.boundaries import ANYWHERE, Boundaries
 from plait.cache.device import Home
 from plait.cache.lease import Lease, Prefetch, Pruning, Reuse
 from plait.cache.ops import Errand
 from plait.cache.peer_transfers import Fetch
-from plait.cache.policy.point import ESSENTIAL, SPECULATIVE, Point, Role
+from plait.cache.policy.point import ESSENTIAL, SPECULATIVE, TURN_ENDS, Point, Role
 from plait.cache.policy.tracker import MIN_GAIN_TOKENS, ReuseTracker, TrackedRequest
 from plait.cache.pool import NO_IDS
 from plait.cache.resume import Resumer, Want
 from plait.cache.spec import KEY_BITS, UNFINISHED_KEYS, CacheSpec, Ints
 from plait.cache.tiers import Tiers
+from plait.cache.tree import Match
 from plait.sizes import ceil_div
 
 
@@ -43,12 +45,13 @@ class Leases:
         reuse: bool = True,
         group: Hashable = None,
         pruning: Pruning | None = None,
+        boundaries: Boundaries = ANYWHERE,
     ) -> Lease:
         """Announce a request. `hints` are boundaries at which later prompts may diverge.
 
         Without `reuse`, it neither reads what is cached nor adds to it.
         """
-        tracked = self._track(prompt, salt, hints) if reuse and self.reuse else None
+        tracked = self._track(prompt, salt, hints, boundaries) if reuse and self.reuse else None
         return Lease(salt, tracked, group, pruning, Prefetch())
 
     def open_for(
@@ -65,7 +68,7 @@ class Leases:
             salt, hints = f"private {secrets.token_hex(16)}", ()
         else:
             salt = errand.salt
-        tracked = self._track(prompt, salt, hints)
+        tracked = self._track(prompt, salt, hints, errand.boundaries)
         return Lease(salt, tracked, group, pruning, Prefetch(errand, is_private=not self.reuse))
 
     def acquire(self, lease: Lease, tokens: Ints, spare: tuple[int, int] = (0, 0)) -> bool:
@@ -205,6 +208,8 @@ class Leases:
             # Others can cause pauses, and could guess the few tokens from one to the next.
             lease.secret = len(tokens) - 1, -1 - secrets.randbits(KEY_BITS)
             keys, tokens = lease.keys_for(tokens), NO_IDS
+            assert lease.tracked
+            lease.tracked.boundaries = lease.boundaries.plus(len(keys))
             with self._tracker.passing(keys, lease.salt, Role.CONFIGURED) as point:
                 self._store(lease, point, keys, lease.state)
         self._give_back(lease, tokens, Role.CONFIGURED)
@@ -214,6 +219,9 @@ class Leases:
         if lease in self._holding:
             finished = lease.reuse is not None and len(tokens) >= lease.reuse.total
             role = lease.tracked.reply_role if finished and lease.tracked else Role.INNER
+            for position, point in lease.tracked.points.items() if lease.tracked else ():
+                if 0 < len(tokens) < position and point.role in TURN_ENDS:
+                    point.given_up_at = len(tokens)
             self._give_back(lease, tokens if self._tracker.places_snapshots else NO_IDS, role)
         self._end_errand(lease)
         if lease.tracked:
@@ -234,9 +242,17 @@ class Leases:
     def state_slots(self, states: Ints) -> Ints:
         return self._states.slot_of[states]
 
-    def _track(self, prompt: Ints, salt: str, hints: Sequence[int]) -> TrackedRequest:
-        known = max(tier.tree.match(prompt[:-1], salt).known_length for tier in self.tiers.all)
-        return self._tracker.begin(prompt, salt, hints, known)
+    def _matches(self, tokens: Ints, salt: str, boundaries: Boundaries) -> list[Match]:
+        """Each tier's best hit for a prompt."""
+        boundaries = self._tracker.with_configured(boundaries, len(tokens))
+        return [tier.tree.match(tokens[:-1], salt, boundaries) for tier in self.tiers.all]
+
+    def _track(
+        self, prompt: Ints, salt: str, hints: Sequence[int], boundaries: Boundaries
+    ) -> TrackedRequest:
+        boundaries = self._tracker.with_configured(boundaries.plus(*hints), len(prompt))
+        known = max(match.known_length for match in self._matches(prompt, salt, boundaries))
+        return self._tracker.begin(prompt, salt, hints, boundaries, known)
 
     def _sure(self, lease: Lease) -> list[int]:
         points = lease.tracked.points if lease.tracked else {}
@@ -276,5 +292,6 @@ class Leases:
             self._store(lease, self._tracker.mark_end(lease.tracked, tokens, role), tokens, state)
 
     def _store(self, lease: Lease, point: Point, tokens: Ints, state: Ints) -> None:
-        self._device.tiers[lease.domain].publish(point, tokens, lease.salt, lease.pages, state)
+        tier = self._device.tiers[lease.domain]
+        tier.publish(point, tokens, lease.salt, lease.pages, state, lease.boundaries)
         self.tiers.transfers.offer(point)

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from plait.cache.boundaries import ANYWHERE, Boundaries
 from plait.cache.domains import Domains
 from plait.cache.lease import Claim
 from plait.cache.leases import Leases
@@ -70,23 +71,23 @@ class CacheManager(Leases):
             key=lambda count: count * pages > self._memory.pages_beside(count * self._states_each),
         )
 
-    def match(self, tokens: Ints, salt: str = "") -> int:
+    def match(self, tokens: Ints, salt: str = "", boundaries: Boundaries = ANYWHERE) -> int:
         """The length of the longest hit for `tokens` in any tier. Changes nothing."""
-        return max(tier.tree.match(tokens[:-1], salt).length for tier in self.tiers.all)
+        return max(match.length for match in self._matches(tokens, salt, boundaries))
 
-    def pull(self, tokens: Ints, salt: str = "") -> int:
+    def pull(self, tokens: Ints, salt: str = "", boundaries: Boundaries = ANYWHERE) -> int:
         """The length of the hit, if it is a reason to choose this cache over others, or else 0.
 
         A prefix that many prompts share is no reason, since every cache should get a copy of it.
         """
-        length = self.match(tokens, salt)
-        least = self._tracker.common_length(tokens, salt) + self.spec.page_size if length else 1
-        return length if length >= least else 0
+        if not (length := self.match(tokens, salt, boundaries)):
+            return 0
+        common = self._tracker.common_length(tokens, salt, boundaries)
+        return length if length >= common + self.spec.page_size else 0
 
-    def claim(self, tokens: Ints, salt: str = "") -> Claim:
+    def claim(self, tokens: Ints, salt: str = "", boundaries: Boundaries = ANYWHERE) -> Claim:
         """Have a queued request's hit evicted last, until the returned claim is called."""
-        matches = (tier.tree.match(tokens[:-1], salt) for tier in self.tiers.all)
-        match = max(matches, key=lambda one: one.length)
+        match = max(self._matches(tokens, salt, boundaries), key=lambda one: one.length)
         if (point := match.node.point if match.node else None) is None:
             return Claim(match.length)
         self._tracker.claim(point)

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from plait.cache.boundaries import ANYWHERE, Boundaries
 from plait.cache.spec import Ints, Kind
 
 TierName = Literal["device", "host", "disk"]
@@ -74,6 +75,7 @@ class Errand:
     """On the last offer, which has the state: the fields of the prompt's `Reuse`."""
     attachment: bytes = b""
     """What else the peer needs to compute the tokens. The cache only passes it on."""
+    boundaries: Boundaries = ANYWHERE
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ class Resumer:
         """The hit that the lease now holds, or None if it has to wait."""
         lease, trees = want.lease, [tier.tree for tier in self._device.tiers]
         usable = want.tokens[: -lease.fresh_tokens] if lease.tracked else NO_IDS
-        matches = [tree.match(usable, lease.salt) for tree in trees]
+        matches = [tree.match(usable, lease.salt, lease.boundaries) for tree in trees]
         lengths = [match.length for match in matches]
         best, spills = lengths.index(max(lengths)), self._device.outgrows_domain(want.num_pages)
         pulls = self._pulls(lease, lengths)
@@ -66,7 +66,7 @@ class Resumer:
                 if spills or not self._copy_across(want, home, match, best, matches[best]):
                     continue
                 # That may have evicted from any tree.
-                matches = [tree.match(usable, lease.salt) for tree in trees]
+                matches = [tree.match(usable, lease.salt, lease.boundaries) for tree in trees]
                 match = matches[home.domain]
             if self._take(want, home, match):
                 self.placement.choose(home.domain, pulls, lease.group)
@@ -147,7 +147,8 @@ class Resumer:
         """Whether to wait for a better hit from a lower tier. Starts its load if there is room."""
         lease, salt, have = want.lease, want.lease.salt, max(match.length for match in matches)
         least = have + (MIN_GAIN_TOKENS if have else 1)
-        tier, there = self._tiers.best_below(want.tokens[: -lease.fresh_tokens], salt, least)
+        usable = want.tokens[: -lease.fresh_tokens]
+        tier, there = self._tiers.best_below(usable, salt, lease.boundaries, least)
         if tier is None or lease.tracked is None:
             return False
         prefix = want.tokens[: there.length]

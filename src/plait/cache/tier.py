@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from plait.cache.boundaries import NOWHERE, Boundaries
 from plait.cache.ops import Discard, Op, Record, TierName
 from plait.cache.policy.point import Point
 from plait.cache.policy.ranking import Ranking
@@ -24,10 +25,20 @@ class Tier:
         self.tree = PrefixTree(spec, pages, states)
         self.nodes: dict[Point, Node] = {}
 
-    def publish(self, point: Point, tokens: Ints, salt: str, pages: Ints, state: Ints) -> None:
+    def publish(
+        self,
+        point: Point,
+        tokens: Ints,
+        salt: str,
+        pages: Ints,
+        state: Ints,
+        boundaries: Boundaries = NOWHERE,
+    ) -> None:
         if point not in self.nodes:
             # A lower tier's records name their pages, so its nodes must keep their pages.
-            node = self.tree.insert(tokens, salt, pages, state, adopt=self.name == "device")
+            node = self.tree.insert(
+                tokens, salt, pages, state, boundaries, adopt=self.name == "device"
+            )
             # Only colliding hashes give one prefix a second point.
             if node.point is None:
                 node.point, self.nodes[point] = point, node

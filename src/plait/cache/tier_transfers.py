@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from plait.cache.boundaries import Boundaries
 from plait.cache.device import Device
 from plait.cache.ops import Op, Record, Transfer, Transferred
 from plait.cache.policy.point import SPECULATIVE, Point, Role
@@ -148,7 +149,7 @@ class TierTransfers:
         node = source.nodes[point]
         assert node.snapshot is not None
         tokens, salt = node.prefix(), node.salt
-        there = target.tree.match(tokens, salt)
+        there = target.tree.match(tokens, salt, Boundaries(open_from=len(tokens)))
         shared = target.tree.pages_of(there.known_node, there.known_length)
         if there.known_length < len(tokens):
             shared = shared[: there.known_length // self._spec.page_size]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from plait.cache.boundaries import Boundaries
 from plait.cache.device import Device
 from plait.cache.lease import Lease
 from plait.cache.memory import Memory
@@ -78,11 +79,13 @@ class Tiers:
         several = len(self.device.tiers) > 1
         return stats | ({"domain_copy_bytes": self.device.copied_bytes} if several else {})
 
-    def best_below(self, tokens: Ints, salt: str, least: int) -> tuple[LowerTier | None, Match]:
+    def best_below(
+        self, tokens: Ints, salt: str, boundaries: Boundaries, least: int
+    ) -> tuple[LowerTier | None, Match]:
         """The lower tier with the longest hit of at least `least`. The faster one wins a tie."""
         best: tuple[LowerTier | None, Match] = None, Match()
         for tier in self.lower.values():
-            match = tier.tree.match(tokens, salt)
+            match = tier.tree.match(tokens, salt, boundaries)
             if match.length >= least:
                 best, least = (tier, match), match.length + 1
         return best

@@ -1,7 +1,7 @@
 """A radix tree of token prefixes, whose nodes hold pages and perhaps a snapshot.
 
 Paths branch only between blocks of tokens. So neither a hit nor the memory in use shows how far
-into a block two prompts agree, unless one of them is a prefix of the other.
+into a block two prompts agree, unless one is a prefix of the other that ends at a boundary.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import Protocol
 
 import numpy as np
 
+from plait.cache.boundaries import ANYWHERE, NOWHERE, Boundaries
 from plait.cache.policy.point import Point
 from plait.cache.pool import NO_IDS
 from plait.cache.spec import CacheSpec, Ints
@@ -102,21 +103,22 @@ class PrefixTree:
         self._spec, self._page_size, self._block = spec, spec.page_size, spec.block_tokens
         self._pages, self._states = pages, states
         self._roots: dict[str, Node] = {}
-        self._last: tuple[Ints, str, Match] | None = None
+        self._last: tuple[Ints, tuple[str, Boundaries], Match] | None = None
         """A prompt is matched when it is queued, opened and started, often in one step."""
 
-    def match(self, tokens: Ints, salt: str) -> Match:
+    def match(self, tokens: Ints, salt: str, boundaries: Boundaries = ANYWHERE) -> Match:
         if salt not in self._roots:
             return Match()
-        if not (self._last and self._last[1] == salt and np.array_equal(self._last[0], tokens)):
-            self._last = tokens.copy(), salt, self._match(tokens, salt)
+        how = salt, boundaries
+        if not (self._last and self._last[1] == how and np.array_equal(self._last[0], tokens)):
+            self._last = tokens.copy(), how, self._match(tokens, salt, boundaries)
         return self._last[2]
 
-    def _match(self, tokens: Ints, salt: str) -> Match:
+    def _match(self, tokens: Ints, salt: str, boundaries: Boundaries) -> Match:
         # Without state there is nothing to rewind, so any block's end is a place to resume.
         anywhere = not self._spec.state_bytes
         best, node, length, known = None, None, 0, 0
-        for node, known in self._walk(tokens, salt):
+        for node, known in self._walk(tokens, salt, boundaries):
             if anywhere or (node.snapshot is not None and known == node.end):
                 best, length = node, known
         return Match(length, known, best, node)
@@ -126,15 +128,24 @@ class PrefixTree:
         parts = [node.pages for node in last.path()] if last else [NO_IDS]
         return np.concatenate(parts)[: self._spec.pages_for(length)]
 
-    def insert(self, tokens: Ints, salt: str, pages: Ints, state: Ints, *, adopt: bool) -> Node:
+    def insert(
+        self,
+        tokens: Ints,
+        salt: str,
+        pages: Ints,
+        state: Ints,
+        boundaries: Boundaries = NOWHERE,
+        *,
+        adopt: bool,
+    ) -> Node:
         """Record that `pages` and `state` hold `tokens`. An existing snapshot there stays.
 
         With `adopt`, nodes that have a part of `tokens` take over `pages`, so KV that was computed
-        twice is kept once.
+        twice is kept once. Within a block, only those that end at `boundaries` do.
         """
         last = self._roots.get(salt) or Node(None, salt, 0, NO_IDS, NO_IDS)
         self._roots[salt], self._last = last, None
-        for node, known in list(self._walk(tokens, salt)):
+        for node, known in list(self._walk(tokens, salt, boundaries.plus(len(tokens)))):
             if known < node.end:
                 node = self._split(node, known)
             if adopt:
@@ -184,7 +195,9 @@ class PrefixTree:
             for key, child in node.children.items():
                 assert (child.parent, child.start, self._key(child.tokens)) == (node, node.end, key)
 
-    def _walk(self, tokens: Ints, salt: str) -> Iterator[tuple[Node, int]]:
+    def _walk(
+        self, tokens: Ints, salt: str, boundaries: Boundaries = ANYWHERE
+    ) -> Iterator[tuple[Node, int]]:
         """Each node that has a part of `tokens`, with where that part ends. Ends only rise."""
         # A long conversation has a node for every turn, and bytes compare faster than arrays.
         text, block = tokens.astype(np.int32, copy=False).tobytes(), self._block
@@ -192,9 +205,9 @@ class PrefixTree:
         while node is not None:
             at, children = known * _ID_BYTES, node.children
             for length in sorted(node.tail_lengths):
-                key = text[at : at + length * _ID_BYTES]
-                if known + length <= len(tokens) and (tail := children.get(key)):
-                    yield tail, known + length
+                key, end = text[at : at + length * _ID_BYTES], known + length
+                if end <= len(tokens) and end in boundaries and (tail := children.get(key)):
+                    yield tail, end
             if known + block > len(tokens):
                 return
             node = children.get(text[at : at + block * _ID_BYTES])

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol, cast, get_args
 
 import numpy as np
 
+from plait.cache.boundaries import Boundaries
 from plait.cache.ops import Op, TierName, Transferred
 from plait.cache.pool import NO_IDS
 from plait.cache.spec import Ints
@@ -188,9 +189,12 @@ class Engine:
             "max_request_tokens": scheduler.capacity.max_cached_len,
         } | ({"domains": domains} if len(domains) > 1 else {})
 
-    def match_cache(self, prompts: list[bytes], salt: str) -> list[int]:
-        """How many tokens of each prompt, given as int32, could be resumed. Changes nothing."""
-        return [self.cache.match(np.frombuffer(prompt, np.int32), salt) for prompt in prompts]
+    def match_cache(self, prompts: list[tuple[bytes, list[int], float]], salt: str) -> list[int]:
+        """How many tokens of each prompt could be resumed. Each is int32, with its boundaries."""
+        return [
+            self.cache.match(np.frombuffer(keys, np.int32), salt, Boundaries(frozenset(at), rest))
+            for keys, at, rest in prompts
+        ]
 
     def clear_cache(self) -> dict[str, Any]:
         # Before the wait, so that queued writes are dropped; after it, for the loads that land.

@@ -45,7 +45,9 @@ class Replicas:
             return 0
         self._placement.live = [engine.num_requests for engine in self.engines]
         keys = request.keys
-        pulls = [engine.cache.pull(keys, request.salt) for engine in self.engines]
+        pulls = [
+            engine.cache.pull(keys, request.salt, request.boundaries) for engine in self.engines
+        ]
         group = request.group if request.conversation is None else request.conversation
         chosen = self._placement.order(pulls, group)[0]
         self._placement.choose(chosen, pulls, group)
@@ -90,7 +92,7 @@ class Replicas:
         each = [engine.cache_stats() for engine in self.engines]
         return each[0] if len(each) == 1 else summed(each) | {"groups": each}
 
-    def match_cache(self, prompts: list[bytes], salt: str) -> list[int]:
+    def match_cache(self, prompts: list[tuple[bytes, list[int], float]], salt: str) -> list[int]:
         each = (engine.match_cache(prompts, salt) for engine in self.engines)
         return [max(lengths) for lengths in zip(*each, strict=True)]
 

@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Self
 
+from plait.cache.boundaries import Boundaries
 from plait.cache.spec import Ints
 from plait.compat.options import read_options
 from plait.config.checkpoint import Checkpoint
@@ -281,9 +282,12 @@ class AsyncLLM:
         """What `GET /v1/cache` gives."""
         return await self._call("cache_stats")
 
-    async def match_cache(self, prompts: Iterable[Ints], salt: str = "") -> list[int]:
-        """How many tokens of each prompt from `maker.tokens_of` could be resumed now."""
-        return await self._call("match_cache", [prompt.tobytes() for prompt in prompts], salt)
+    async def match_cache(
+        self, prompts: Iterable[tuple[Ints, Boundaries]], salt: str = ""
+    ) -> list[int]:
+        """How many tokens of each prompt from `maker.lookup` could be resumed now."""
+        plain = [(keys.tobytes(), list(own.positions), own.open_from) for keys, own in prompts]
+        return await self._call("match_cache", plain, salt)
 
     async def clear_cache(self) -> dict[str, Any]:
         """Drop everything that no running request holds."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from llguidance import LLTokenizer
 
+from plait.cache.boundaries import ANYWHERE, Boundaries
 from plait.cache.spec import Ints
 from plait.config.checkpoint import Checkpoint
 from plait.config.options import Options
@@ -21,6 +22,7 @@ from plait.frontend.generation import Generation
 from plait.frontend.params import SamplingParams, check_number
 from plait.scheduler.images import Image, keys_of
 from plait.scheduler.request import MAX_STOP_IDS, Request, Sampling, ThinkingBudget
+from plait.text.boundaries import boundaries_of
 from plait.text.grammar.checker import GrammarChecker
 from plait.text.images.prompt import ChatTokens, PromptImage, with_images
 from plait.text.images.reader import ImageReader
@@ -111,19 +113,21 @@ class RequestMaker:
         opener = self.template.dialect.tags[0] if self.template.dialect else ""
         if rendered.forbids_calls and (call_id := self.tokenizer.token_id(opener)) is not None:
             params = replace(params, logit_bias={**(params.logit_bias or {}), call_id: -100})
+        boundaries = self._boundaries(rendered, chat)
         return self._generation(
-            tokenized, params, salt, conversation, rendered.expected, chat.images
+            tokenized, params, salt, conversation, rendered.expected, chat.images, boundaries
         )
 
-    def tokens_of(self, prompt: Prompt | Chat, salt: str = "") -> Ints:
+    def lookup(self, prompt: Prompt | Chat, salt: str = "") -> tuple[Ints, Boundaries]:
         """What the cache would know the prompt by. No grammar is compiled.
 
         Here and in `counted_tokens`, `salt` begins with the tenant.
         """
         if not isinstance(prompt, Chat):
-            return self._tokens(_as_mapping(prompt))
-        _, chat = self._read_chat(prompt, salt)
-        return keys_of(self._tokens(_as_mapping(chat.token_ids)), self._for_engine(chat.images))
+            return self._tokens(_as_mapping(prompt)), ANYWHERE
+        rendered, chat = self._read_chat(prompt, salt)
+        keys = keys_of(self._tokens(_as_mapping(chat.token_ids)), self._for_engine(chat.images))
+        return keys, self._boundaries(rendered, chat)
 
     def counted_tokens(
         self, prompt: str | Chat, salt: str, add_special_tokens: bool = False
@@ -150,6 +154,10 @@ class RequestMaker:
         images = self._images.read(parts, salt, longest, times, keeps=not only_counts)
         return rendered, with_images(tokens, images, self._checkpoint.config["image_token_id"])
 
+    def _boundaries(self, rendered: Rendered, chat: ChatTokens) -> Boundaries:
+        ending = self.tokenizer.encode(rendered.ending(), add_special_tokens=False)
+        return boundaries_of(chat.token_ids, chat.hints, ending, self.tokenizer.control_ids)
+
     def _for_engine(self, images: tuple[PromptImage, ...]) -> tuple[Image, ...]:
         """Under other settings, the same file gives other patches."""
         return tuple(
@@ -175,6 +183,7 @@ class RequestMaker:
         conversation: str | None,
         expected: Expected,
         images: tuple[PromptImage, ...] = (),
+        boundaries: Boundaries = ANYWHERE,
     ) -> Generation:
         tokens, salt = self._tokens(prompt), checked_salt(prompt.get("cache_salt") or salt)
         max_tokens = None if params.max_tokens is None else max(1, int(params.max_tokens))
@@ -196,6 +205,7 @@ class RequestMaker:
             shared,
             conversation=conversation,
             images=self._for_engine(images),
+            boundaries=boundaries,
             priority=int(params.priority),
             min_tokens=int(params.min_tokens),
             thinking_budget=self._thinking_budget(params, expected),

@@ -50,7 +50,7 @@ def errand_for(sequence: Sequence, fresh_tokens: int) -> Errand | None:
         attachment = msgspec.msgpack.encode(OrderedImages(prompt, request.images, patches))
     hints = tuple(at for at in request.hints if at <= length)
     about = request.salt, hints, request.conversation, request.peer
-    return Errand(0, length, keys, *about, attachment=attachment)
+    return Errand(0, length, keys, *about, attachment=attachment, boundaries=request.boundaries)
 
 
 def offer_computed(cache: CacheManager, running: Running, computed: int) -> bool:

@@ -23,7 +23,9 @@ def snapshot_to_await(
     for leader in leaders:
         common, wanted = _common_length(sequence, leader.sequence, hit_length), leader.lease.wanted
         useful = [at for at in wanted if least <= at <= common]
-        fork = common - common % spec.block_tokens
+        boundaries, block = sequence.request.boundaries, spec.block_tokens
+        useful = [at for at in useful if at in boundaries or not at % block]
+        fork = common - common % block
         if not spec.state_bytes and fork >= max(useful, default=least):
             # Any later snapshot publishes the KV up to the fork, and that is all it takes.
             # One that is far off takes longer to wait for than the prefix does to compute.

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from plait.cache.boundaries import ANYWHERE, Boundaries
 from plait.cache.ops import Peer
 from plait.cache.spec import Ints
 from plait.scheduler.images import Image, keys_of
@@ -70,6 +71,7 @@ class Request:
     thinking_budget: ThinkingBudget | None = None
     images: tuple[Image, ...] = ()
     """In order. The engine asks for the patches of those that it has to compute."""
+    boundaries: Boundaries = ANYWHERE
 
     @property
     def keys(self) -> Ints:

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from plait.cache.boundaries import Boundaries
 from plait.cache.lease import Claim, Lease
 from plait.cache.pool import NO_IDS
 from plait.cache.spec import Ints
@@ -63,9 +64,11 @@ class Sequence:
             self.reason = reason
 
     @property
-    def keys(self) -> Ints:
-        """What to look its hit up by."""
-        return self.lease.keys_for(self.tokens) if self.lease else self.tokens
+    def lookup(self) -> tuple[Ints, str, Boundaries]:
+        """What to find its hit by."""
+        if self.lease and self.lease.tracked:
+            return self.lease.keys_for(self.tokens), self.request.salt, self.lease.boundaries
+        return self.tokens, self.request.salt, self.request.boundaries
 
     @property
     def end(self) -> int:

@@ -49,7 +49,7 @@ class Waiting:
     def push(self, sequence: Sequence) -> None:
         self._queue[sequence.request.id] = sequence
         self._queue.move_to_end(sequence.request.id, last=not sequence.is_urgent)
-        sequence.claim = self._cache.claim(sequence.keys, sequence.request.salt)
+        sequence.claim = self._cache.claim(*sequence.lookup)
 
     def pop(self, request_id: int) -> Sequence | None:
         if sequence := self._queue.pop(request_id, None):
@@ -59,7 +59,7 @@ class Waiting:
     def look_again(self, sequence: Sequence) -> None:
         """At its hit, which may have been evicted or have grown."""
         sequence.claim()
-        sequence.claim = self._cache.claim(sequence.keys, sequence.request.salt)
+        sequence.claim = self._cache.claim(*sequence.lookup)
 
     def lease_for(self, sequence: Sequence) -> Lease:
         if sequence.lease is None:
@@ -76,7 +76,7 @@ class Waiting:
             if forks.snapshot_to_await(
                 sequence, sequence.claim.length, prefilling, self._cache.spec
             ):
-                hit_length = self._cache.match(sequence.keys, sequence.request.salt)
+                hit_length = self._cache.match(*sequence.lookup)
                 sequence.awaited = forks.snapshot_to_await(
                     sequence, hit_length, prefilling, self._cache.spec
                 )
@@ -118,5 +118,11 @@ class Waiting:
         if reuse and (errand := exports.errand_for(sequence, fresh_tokens)):
             return self._cache.open_for(errand, tokens, hints, group=request.group, pruning=pruning)
         return self._cache.open(
-            tokens, request.salt, hints, reuse=reuse, group=request.group, pruning=pruning
+            tokens,
+            request.salt,
+            hints,
+            reuse=reuse,
+            group=request.group,
+            pruning=pruning,
+            boundaries=request.boundaries,
         )

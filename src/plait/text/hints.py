@@ -29,6 +29,11 @@ def resume_offsets(render: Render, messages: Sequence[Message], prompt: str) -> 
     return [*offsets, shared] if shared else offsets
 
 
+def ending_of(render: Render) -> str:
+    """What follows a user's text in a prompt."""
+    return attempt(render, _NEXT_TURN[1:]).partition(_MARK)[2]
+
+
 def _marked(message: Message) -> Message:
     text = message.get("content")
     if message["role"] != "user" or not isinstance(text, str):

@@ -7,7 +7,7 @@ from typing import Any
 
 from plait.errors import RequestError
 from plait.text.control_tokens import ChatText
-from plait.text.hints import attempt, resume_offsets
+from plait.text.hints import attempt, ending_of, resume_offsets
 from plait.text.history import History
 from plait.text.messages import for_template
 from plait.text.reply_parser import THINK, THINK_END, Expected
@@ -34,6 +34,7 @@ class Rendered:
     text: ChatText
     resume_offsets: Callable[[], list[int]]
     """Renders the chat twice more, so it waits until the prompt is known to be wanted."""
+    ending: Callable[[], str]
     expected: Expected
     forbids_calls: bool
     """The prompt shows tools that must not be called."""
@@ -94,9 +95,11 @@ class ChatTemplate:
                 expected, reasoning="begun" if ending.endswith(THINK) else "possible"
             )
         forbids_calls = bool(chat.tools and self.dialect and use is None)
-        return Rendered(
-            text, partial(resume_offsets, render, messages, text), expected, forbids_calls
+        probe = partial(
+            render, tools=None, add_generation_prompt=True, continue_final_message=False
         )
+        offsets = partial(resume_offsets, render, messages, text)
+        return Rendered(text, offsets, partial(ending_of, probe), expected, forbids_calls)
 
     def _with_known_effort(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
         """A level that the template refuses becomes the nearest that it takes, or the higher."""

@@ -133,6 +133,10 @@ class Tokenizer:
     def token_id(self, text: str) -> int | None:
         return None if self._hf is None else self._backend.token_to_id(text)
 
+    @property
+    def control_ids(self) -> frozenset[int]:
+        return frozenset(self._controls.ids.values())
+
     def is_control(self, text: str) -> bool:
         return self._hf is not None and text in self._controls.ids
 

@@ -9,6 +9,7 @@ from itertools import compress, filterfalse, repeat
 import numpy as np
 from numpy.typing import NDArray
 
+from plait.cache.boundaries import Boundaries
 from plait.cache.policy.point import Point
 from plait.cache.spec import Ints
 
@@ -47,8 +48,8 @@ class History:
         terms[done:].cumsum(out=terms[done:])
         return terms
 
-    def recall(self, hashes: Hashes) -> tuple[int, list[Point]]:
-        """How many of these tokens were seen before, and the points among them, in order."""
+    def recall(self, hashes: Hashes, boundaries: Boundaries, unit: int) -> tuple[int, list[Point]]:
+        """How many tokens were seen, and their points at `boundaries` or multiples of `unit`."""
         keys = hashes[::GRID_TOKENS].tolist()
         blocks = list(
             map(self._recent.get, keys, map(self._older.get, keys) if self._older else repeat(None))
@@ -60,6 +61,7 @@ class History:
             while offsets:
                 positions.append(start + (offsets & -offsets).bit_length())
                 offsets &= offsets - 1
+        positions = [one for one in positions if one in boundaries or not one % unit]
         found = hashes[positions[: bisect_left(positions, len(hashes))]].tolist()
         points = list(filter(None, map(self._points.get, found)))
         last_block = max(0, known - 1) * GRID_TOKENS

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
+from plait.cache.boundaries import ANYWHERE, Boundaries
 from plait.cache.policy.history import GRID_TOKENS, Hashes, History
 from plait.cache.policy.point import SPECULATIVE, TURN_ENDS, Point, Role
 from plait.cache.policy.rates import VARIANTS, ReuseRates
@@ -40,6 +41,7 @@ class TrackedRequest:
     seen_length: int
     stored_length: int
     """The deepest snapshot that its prompt ever had."""
+    boundaries: Boundaries = ANYWHERE
     resumed: Point | None = None
     """The end of the earlier turn that it continues."""
     turns: int = 0
@@ -81,17 +83,23 @@ class ReuseTracker:
         self._history.max_points = min(max(256 * cache_bytes // snapshot_bytes, 1 << 12), 1 << 17)
 
     def begin(
-        self, prompt: Ints, salt: str, hints: Sequence[int], known_length: int
+        self,
+        prompt: Ints,
+        salt: str,
+        hints: Sequence[int],
+        boundaries: Boundaries,
+        known_length: int,
     ) -> TrackedRequest:
         """Learn from a new prompt, and choose its points. A tree has `known_length` of it."""
         self.rates.tick()
         hashes, end = self._history.hashes(prompt, salt), len(prompt) - 1
-        seen, found = self._history.recall(hashes[:-1])
+        seen, found = self._history.recall(hashes[:-1], boundaries, self._spec.block_tokens)
+        boundaries = boundaries.plus(*(one.given_up_at for one in found if one.given_up_at))
         self._history.record(hashes)
         seen = max(seen, known_length)
         stored = max((point.position for point in found if point.was_stored), default=0)
         tracked = TrackedRequest(
-            hashes, seen, stored, added=bisect_left(_ADDED_TOKEN_EDGES, end - seen)
+            hashes, seen, stored, boundaries, added=bisect_left(_ADDED_TOKEN_EDGES, end - seen)
         )
         tracked.common_length = _common_length(found)
         for point in found:
@@ -113,8 +121,16 @@ class ReuseTracker:
             tracked.reply_role = Role.REWRITTEN_REPLY if rewritten else Role.REPLY
         return self._mark_configured(tracked, len(prompt))
 
-    def common_length(self, prompt: Ints, salt: str) -> int:
-        return _common_length(self._history.recall(self._history.hashes(prompt, salt)[:-1])[1])
+    def common_length(self, prompt: Ints, salt: str, boundaries: Boundaries) -> int:
+        hashes = self._history.hashes(prompt, salt)[:-1]
+        return _common_length(self._history.recall(hashes, boundaries, self._spec.block_tokens)[1])
+
+    def with_configured(self, boundaries: Boundaries, length: int) -> Boundaries:
+        """An offset from the end of an earlier prompt may be anywhere in this one."""
+        interval, offsets = self._policy.snapshot_interval or length, self._policy.snapshot_offsets
+        if not boundaries.open_from or min(offsets, default=0) < 0:
+            return ANYWHERE
+        return boundaries.plus(*range(interval, length, interval), *offsets)
 
     def mark(self, tracked: TrackedRequest, position: int, role: Role, variant: int = 0) -> Point:
         """The point at `position`, made if it is new, and held by `tracked`."""

@@ -99,6 +99,7 @@ class OrderService:
                 conversation=order.conversation,
                 export=order.ticket,
                 images=ordered.images,
+                boundaries=order.boundaries.plus(len(tokens) - 1),
             )
             if request.images and request.keys.astype("<i4").tobytes() != order.tokens:
                 raise RequestError("the order's images do not give its keys")

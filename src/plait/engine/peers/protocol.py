@@ -19,6 +19,7 @@ from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
 import msgspec
 
+from plait.cache.boundaries import ANYWHERE, Boundaries
 from plait.cache.spec import Kind
 from plait.config.options import Options
 
@@ -78,6 +79,7 @@ class Order(_Message, frozen=True):
     conversation: str | None
     images: bytes = b""
     """`OrderedImages`, if `tokens` has the keys of any."""
+    boundaries: Boundaries = ANYWHERE
 
 
 class Accepted(_Message, frozen=True):

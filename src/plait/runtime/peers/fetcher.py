@@ -89,7 +89,9 @@ class Fetcher:
         tokens, addresses = errand.tokens.astype("<i4").tobytes(), errand.peer.ranks
         about = errand.salt, errand.hints, errand.conversation, errand.attachment
         with self._connect(job, errand.peer.scheduler) as scheduler:
-            scheduler.send(protocol.Order(errand.ticket, self._ranks, tokens, *about))
+            scheduler.send(
+                protocol.Order(errand.ticket, self._ranks, tokens, *about, errand.boundaries)
+            )
             layout = scheduler.expect(protocol.Accepted).layout
             sources = find_sources(layout, self._transfers.arena.spec.arrays)
             if not sources.keys() <= set(range(len(addresses))):

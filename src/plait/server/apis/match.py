@@ -31,13 +31,13 @@ async def match_response(
     salt = tenant + checked_salt(body.cache_salt)
     maker = llm.maker
     prompts = await intake.prepare(
-        lambda: [maker.tokens_of(one, salt) for one in body.prompts(maker)], 1, pool
+        lambda: [maker.lookup(one, salt) for one in body.prompts(maker)], 1, pool
     )
     cached = [0] * len(prompts) if body.scores_prompt else await llm.match_cache(prompts, salt)
     digest = hashlib.blake2b(salt.encode(), digest_size=16)
-    for tokens, count in zip(prompts, cached, strict=True):
+    for (tokens, _), count in zip(prompts, cached, strict=True):
         digest.update(tokens[:count].tobytes())
     return JSONResponse(
-        {"prompt_tokens": sum(map(len, prompts)), "cached_tokens": sum(cached)},
+        {"prompt_tokens": sum(len(keys) for keys, _ in prompts), "cached_tokens": sum(cached)},
         headers={PREFIX_DIGEST: digest.hexdigest()},
     )
