@@ -191,3 +191,15 @@ class Serving(RuleBasedStateMachine):
 
 TestServing = Serving.TestCase
 TestServing.settings = settings(max_examples=300, stateful_step_count=50)
+
+
+def test_a_pause_restored_from_the_host_leaves_nothing_there():
+    sizes = dict(chunks=8, rows=2, batch_tokens=3, depth=1, stages=2, match_tokens=PAGE)
+    engine = HashedEngine(max_wait=0.1, step_seconds=0.012, **sizes)
+    engine.executor.late = True
+    for key in range(2):
+        engine.add(Request(key, np.array([0], np.int32), 13, group=0, call=0))
+    engine.resize("host", 8 * CHUNK_BYTES)
+    engine.finish()
+    engine.clear_cache()
+    assert engine.scheduler.preemptions and not engine.executor.stores["host"]

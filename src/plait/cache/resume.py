@@ -1,5 +1,6 @@
 """Starts a lease: finds its best hit, brings that to one domain, and takes the memory."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from plait.cache.lease import Lease
 from plait.cache.ops import Copy, Errand
 from plait.cache.peer_transfers import Fetch
 from plait.cache.policy.placement import Placement
-from plait.cache.policy.point import Role
+from plait.cache.policy.point import Point, Role
 from plait.cache.policy.tracker import MIN_GAIN_TOKENS, ReuseTracker
 from plait.cache.pool import NO_IDS
 from plait.cache.spec import CacheSpec, Ints, Kind
@@ -132,16 +133,22 @@ class Resumer:
         at_home = self._pages.by_domain(pages)[home.domain]
         if len(at_home) or not self._fits_with_prefix(want, home, shared):
             return False
-        assert lease.tracked
         prefix = want.tokens[: there.length]
         self._pages.lease(shared)
         pages, state = self._device.copy(home, pages, snapshot_of(there))
         pages = np.concatenate([shared, pages])
-        point = self._tracker.mark_end(lease.tracked, prefix, Role.INNER)
-        self._device.tiers[home.domain].publish(point, prefix, lease.salt, pages, state)
+        with self._point_after(lease, prefix) as point:
+            self._device.tiers[home.domain].publish(point, prefix, lease.salt, pages, state)
         self._pages.unlease(pages)
         self._states.unlease(state)
         return True
+
+    def _point_after(self, lease: Lease, prefix: Ints) -> AbstractContextManager[Point]:
+        """The secret key of a pause must stay out of the hashes of the lease's own tokens."""
+        assert lease.tracked
+        if lease.secret and lease.secret[0] < len(prefix):
+            return self._tracker.passing(prefix, lease.salt, Role.CONFIGURED)
+        return nullcontext(self._tracker.mark_end(lease.tracked, prefix, Role.INNER))
 
     def _load(self, want: Want, homes: list[Home], matches: list[Match]) -> bool:
         """Whether to wait for a better hit from a lower tier. Starts its load if there is room."""
@@ -182,14 +189,13 @@ class Resumer:
         self, want: Want, prefix: Ints, homes: list[Home], matches: list[Match]
     ) -> tuple[Tier, Ints, Ids] | None:
         """Make room to load or fetch `prefix`: its tier, the pages already there, and new ids."""
-        assert want.lease.tracked
         for home in homes:
             shared = self._whole_pages(home, matches[home.domain], len(prefix))
             if want.alone or self._fits_with_prefix(want, home, shared):
                 self._pages.lease(shared)
                 num_pages = self._spec.pages_for(len(prefix)) * bool(self._pages.slot_bytes)
                 new = self._device.allocate(home, num_pages - len(shared), self._states_each)
-                self._tracker.mark_end(want.lease.tracked, prefix, Role.INNER)
-                self.placement.choose(home.domain, [0] * len(homes))
+                with self._point_after(want.lease, prefix):
+                    self.placement.choose(home.domain, [0] * len(homes))
                 return self._device.tiers[home.domain], shared, new
         return None
