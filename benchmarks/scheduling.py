@@ -7,6 +7,7 @@ Each part prints one JSON object.
 """
 
 import argparse
+import gc
 import json
 import subprocess
 import sys
@@ -35,6 +36,8 @@ def start(model, flags, for_batches=False):
     add_options(parser)
     options = options_from(parser.parse_args([str(model), *flags]))
     started = start_engine(Checkpoint.open(str(model), options), options, for_batches=for_batches)
+    # As a server does: a full collection takes as long as a step.
+    gc.freeze()
     return Workload(started.engine, started.info.vocab_size)
 
 

@@ -26,7 +26,7 @@ class Timed(Engine):
         self.prefilled, self.plans = 0, []
         self.step_cost, self.token_cost = costs or (0.02, 4e-5)
         cache = CacheManager(CacheSpec(arrays), int(gib * 2**30), 2 << 20)
-        limits = Limits(rows, tokens, 262144, None, 1, wait, 0.06)
+        limits = Limits(rows, tokens, 262144, None, 1, wait, 0.075)
         super().__init__(Scheduler(cache, limits, None, lambda: self.now), self, 1)
 
     def submit(self, plan, masks):
@@ -209,3 +209,14 @@ def test_chunks_shrink_as_attention_takes_longer():
     engine.wait_of(engine.send(100000))
     sizes = [len(plan.tokens) for plan in engine.plans if len(plan.tokens) > 20]
     assert sizes[5] > 2.5 * sizes[-2]
+
+
+def test_a_step_that_is_cut_short_for_time_has_whole_tiles():
+    engine = Timed()
+    for _ in range(3):
+        engine.wait_of(engine.send(100, None))
+    engine.run(1)
+    first = len(engine.plans)
+    engine.wait_of(engine.send(20_000))
+    sizes = [int(plan.counts.sum()) for plan in engine.plans[first:-1]]
+    assert len(sizes) > 8 and {size % 256 for size in sizes if size > 768} == {0}

@@ -28,8 +28,8 @@ _CPU_MAX_DEFAULT_BYTES = 8 << 30
 _MAX_DEFAULT_DISK_BYTES = 100 << 30
 # A part-filled page should waste only a sliver of the budget.
 _MIN_PAGES = 256
-# A new request waits for two steps in flight and then has its own, which makes a fifth of a second.
-_STEP_SECONDS = 0.06
+# A new request waits for two steps in flight and then has its own, all in a quarter of a second.
+_STEP_SECONDS = 0.075
 # First guesses at what drafts add to a step, as a share of it. An MTP draft reads one layer and the
 # output head. The engine then times its own steps.
 _CHECKING_COST, _MTP_DRAFT_COST = 0.05, 0.06

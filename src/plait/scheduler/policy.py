@@ -18,6 +18,7 @@ _LEAST_CHUNK_TOKENS = 128
 # However slow the decodes are, prompts may take this many times as long as they do.
 _PROMPT_TO_DECODE_TIME = 2
 _OLDEST_SHARE = 1 / 4
+_TILE_TOKENS = (1024, 512, 256)
 # A full batch in which no row has come free for this long is being held against the queue.
 _HELD_SECONDS = 1.0
 _PAUSED_SHARE = 1 / 8
@@ -48,6 +49,12 @@ class Prompt(NamedTuple):
 
 def _size(tokens: int) -> int:
     return (tokens // _SHORT_TOKENS).bit_length()
+
+
+def _in_whole_tiles(tokens: int) -> int:
+    """A product takes as long for a part of a tile, or of a wave of tiles, as for all of it."""
+    unit = next((one for one in _TILE_TOKENS if tokens >= 3 * one), 1)
+    return tokens - tokens % unit
 
 
 def _tenant(sequence: Sequence) -> Hashable:
@@ -111,14 +118,27 @@ class Policy:
 
     def chunks(self, prompts: list[Prompt], num_decodes: int) -> list[tuple[Prompt, int]]:
         """How many tokens a step takes from each of `prompts`, which come oldest first."""
-        tokens, seconds = self._limits.max_batch_tokens - num_decodes, self._seconds(num_decodes)
-        counts = dict.fromkeys(prompts, 0)
         turns = [(one, 1.0) for one in prompts]
         if len(prompts) > 1 and not self.is_swamped(prompts[-1].running.sequence.queued_seconds):
             ranks = dict(zip(prompts, _ranks(_work_of(prompts)), strict=True))
             turns.sort(key=lambda turn: ranks[turn[0]])
             turns.insert(0, (prompts[0], _OLDEST_SHARE))
-        sure = 1 + (len(turns) > len(prompts))
+        counts = self._share_out(turns, self._limits.max_batch_tokens, num_decodes)
+        total = num_decodes + counts.total()
+        has_more = any(counts[one] < one.ready for one in prompts)
+        if (
+            has_more
+            and num_decodes < _in_whole_tiles(total) < total < self._limits.max_batch_tokens
+        ):
+            counts = self._share_out(turns, _in_whole_tiles(total), num_decodes)
+        return [(prompt, counts[prompt]) for prompt in prompts if counts[prompt]]
+
+    def _share_out(
+        self, turns: list[tuple[Prompt, float]], most_tokens: int, num_decodes: int
+    ) -> Counter[Prompt]:
+        tokens, seconds = most_tokens - num_decodes, self._seconds(num_decodes)
+        counts: Counter[Prompt] = Counter()
+        sure = 1 + (turns[0][1] < 1) if turns else 0
         for index, (prompt, share) in enumerate(turns):
             start, left = prompt.start + counts[prompt], prompt.remaining - counts[prompt]
             together = prompt.running.lease.fresh_tokens
@@ -131,7 +151,7 @@ class Policy:
             if count > 0:
                 counts[prompt] += count
                 tokens, seconds = tokens - count, seconds - self.times.seconds_for(start, count)
-        return [(prompt, count) for prompt, count in counts.items() if count]
+        return counts
 
     def tokens_in_step(self, num_decodes: int) -> int:
         """About how many tokens of prompts a step takes."""
