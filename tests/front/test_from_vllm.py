@@ -159,7 +159,8 @@ def test_gptq_settings_may_be_in_a_file_of_their_own(plan, model):
 
 def test_the_utilization_is_a_share_of_the_whole_gpu(plan):
     found = plan(POCKET, "--gpu-memory", "80GiB", "--gpu-memory-utilization", "0.5")
-    assert found["cache_bytes"] + found["weight_bytes"] == (40 - 6) * GIB
+    # A few MiB go to the logs of recurrent states.
+    assert 0 < (40 - 6) * GIB - found["cache_bytes"] - found["weight_bytes"] < 8 << 20
     # Another program holds 30 GiB, which comes out of the part that plait would leave anyway.
     device = DeviceInfo(torch.device("cuda"), 50 * GIB, 80 * GIB, 1)
     assert [device.bytes_beyond(share) for share in (0.5, 0.9, None)] == [10 * GIB, 0, 0]

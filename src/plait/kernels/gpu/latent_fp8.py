@@ -17,6 +17,7 @@ _STAGES = gl.constexpr(3)
 _NARROW = gl.constexpr(gl.NVMMASharedLayout(64, 8))
 _WIDE = gl.constexpr(gl.NVMMASharedLayout(128, 8))
 _LARGEST, _REST_SCALE = gl.constexpr(256.0), gl.constexpr(16.0)
+_LEAST_NORMAL = gl.constexpr(2.0**-6)
 # From two tokens' pairs of neighbours, to both tokens' first and both tokens' second.
 _UNPACK = gl.constexpr("""{
 .reg .b32 sorted; .reg .b16 even, odd;
@@ -38,9 +39,14 @@ def _in_two(queries, factors, LAYOUT: gl.constexpr):
     """A head's two vectors are 8 rows apart, so that one thread gets both of their scores."""
     SIZE: gl.constexpr = queries.shape[1]
     scaled = queries.to(gl.float32) * factors[:, None]
-    rounded = scaled.to(gl.float8e4nv)
-    rest = ((scaled - rounded.to(gl.float32)) * _REST_SCALE).to(gl.float8e4nv)
-    both = gl.join(rounded, rest).reshape(8, 8, SIZE, 2).permute(0, 3, 1, 2).reshape(128, SIZE)
+    # To three bits by hand: Triton 3.6 miscompiles a cast to FP8 and back here.
+    rounded = ((scaled.to(gl.int32, bitcast=True) + (1 << 19)) >> 20 << 20).to(
+        gl.float32, bitcast=True
+    )
+    rounded = gl.where(gl.abs(rounded) < _LEAST_NORMAL, 0.0, rounded)
+    rest = (scaled - rounded) * _REST_SCALE
+    both = gl.join(rounded.to(gl.float8e4nv), rest.to(gl.float8e4nv))
+    both = both.reshape(8, 8, SIZE, 2).permute(0, 3, 1, 2).reshape(128, SIZE)
     return gl.allocate_shared_memory(gl.float8e4nv, [128, SIZE], LAYOUT, both)
 
 

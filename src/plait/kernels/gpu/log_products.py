@@ -18,7 +18,7 @@ from plait.kernels.layout import Layout
 # A program takes `PARTS` tiles of `ROWS`.
 ROWS, PARTS, WARPS = 32, tl.constexpr(2), 2
 # For each multiprocessor: the items of state, times the tokens of a row.
-_LEAST_ITEMS = 1 << 17
+_LEAST_ITEMS = 120_000
 _PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; // $0")
 
 

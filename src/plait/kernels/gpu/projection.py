@@ -24,6 +24,8 @@ _MAX_TOKENS_UNWIDENED = 512
 # An output head would take gigabytes.
 _MAX_WIDENED_OUTPUTS = 1 << 16
 _MAX_TAIL_OUTPUTS = 512
+# A small, deep matrix is split along its inputs, and cuBLAS adds many tokens' parts faster.
+_MAX_SPLIT_TOKENS, _SMALL_BYTES, _DEEP_INPUTS = 32, 48 << 20, 2048
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -73,7 +75,9 @@ def _for_cublas(x: Activations, matrix: Matrix) -> Tensor | None:
     if isinstance(x, Quantized):
         return None
     if matrix.encoding == "dense":
-        return None if _suits_few_hopper(x, matrix) else matrix.values
+        is_split = matrix.values.nbytes <= _SMALL_BYTES and matrix.shape[1] >= _DEEP_INPUTS
+        is_slower = is_split and len(x) > _MAX_SPLIT_TOKENS
+        return None if _suits_few_hopper(x, matrix) and not is_slower else matrix.values
     if len(x) <= _MAX_TOKENS_UNWIDENED or matrix.shape[0] > _MAX_WIDENED_OUTPUTS:
         return None
     wide, (outputs, inputs) = x.new_empty(matrix.shape), matrix.shape

@@ -11,8 +11,8 @@ from plait.kernels.interface import StateLog
 from plait.kernels.layout import Layout
 
 # Of a state, for one warp: while the GPU has room for all programs at once, and beyond that.
-_FEW_ITEMS, _ITEMS = 512, 1024
-_FEW_PROGRAMS_EACH = 16
+_FEW_ITEMS, _ITEMS = 1024, 2048
+_FEW_PROGRAMS_EACH = 8
 
 
 class Sizes(NamedTuple):
