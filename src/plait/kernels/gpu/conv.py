@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from plait.kernels.gpu.overlap import begin_short, early
+from plait.kernels.gpu.overlap import await_inputs, early, let_next_start
 from plait.kernels.gpu.recurrence import own_tokens
 from plait.kernels.layout import PIECE_TOKENS, Layout
 
@@ -32,9 +32,25 @@ def _save(x, history, resumes, state, count, live, x_stride, CHANNELS, KEPT: tl.
 
 
 @triton.jit
-def _activated(total, bias, channels, live, SILU: tl.constexpr):
+def _load_weights(taps, bias, channels, live, CHANNELS: tl.constexpr, KEPT: tl.constexpr):
+    """The taps, and then the bias. A load that came after a store would wait for it."""
+    weights = ()
+    for row in tl.static_range(KEPT + 1):
+        tap = tl.load(taps + row * CHANNELS + channels, live)
+        # Triton has no `*` for tuples.
+        weights = weights + (tap,)  # noqa: RUF005
     if bias is not None:
-        total += tl.load(bias + channels, live)
+        weights = weights + (tl.load(bias + channels, live),)  # noqa: RUF005
+    return weights
+
+
+@triton.jit
+def _output(window, weights, STEP: tl.constexpr, KEPT: tl.constexpr, SILU: tl.constexpr):
+    total = tl.zeros(window[0].shape, tl.float32)
+    for row in tl.static_range(KEPT + 1):
+        total += window[STEP + row].to(tl.float32) * weights[row]
+    if len(weights) > KEPT + 1:
+        total += weights[KEPT + 1]
     if SILU:
         total *= tl.sigmoid(total)
     return total
@@ -46,7 +62,7 @@ def _decode(
     CHANNELS: tl.constexpr, KEPT: tl.constexpr, SILU: tl.constexpr, BLOCK: tl.constexpr,
     WIDTH: tl.constexpr,
 ):  # fmt: skip
-    begin_short()
+    let_next_start()
     sequence = tl.program_id(0).to(tl.int64)
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = channels < CHANNELS
@@ -54,32 +70,32 @@ def _decode(
     first, count = own_tokens(offsets, sequence)
     if offsets is not None:  # noqa: SIM102 (only this test is made when compiling)
         if target == 0:
+            await_inputs()
             for step in range(count if counts is None else 0):
                 tl.store(out + (first + step) * CHANNELS + channels, 0.0, live)
             return
     history = states + source.to(tl.int64) * state_stride + channels
     state = states + target.to(tl.int64) * state_stride + channels
-    # Triton has no `*` for tuples.
     window = ()
+    if counts is None:
+        weights = _load_weights(taps, bias, channels, live, CHANNELS, KEPT)
     for row in tl.static_range(KEPT):
         older = tl.load(history + row * CHANNELS, live & (source > 0), other=0.0)
         window = window + (older,)  # noqa: RUF005
+    await_inputs()
     for step in tl.static_range(WIDTH):
         newer = tl.load(x + (first + step) * x_stride + channels, live & (step < count))
         window = window + (newer,)  # noqa: RUF005
     if counts is None:
         for step in tl.static_range(WIDTH):
-            total = tl.zeros([BLOCK], tl.float32)
-            for row in tl.static_range(KEPT + 1):
-                tap = tl.load(taps + row * CHANNELS + channels, live)
-                total += window[step + row].to(tl.float32) * tap
             at = (first + step) * CHANNELS + channels
-            tl.store(out + at, _activated(total, bias, channels, live, SILU), live & (step < count))
+            tl.store(out + at, _output(window, weights, step, KEPT, SILU), live & (step < count))
     if offsets is None or counts is not None:
+        kept = 1 if counts is None else tl.load(counts + sequence)
         for row in tl.static_range(KEPT):
             latest = window[row + 1]
             for step in tl.static_range(1, WIDTH):
-                latest = tl.where(tl.load(counts + sequence) > step, window[row + 1 + step], latest)
+                latest = tl.where(kept > step, window[row + 1 + step], latest)
             tl.store(state + row * CHANNELS, latest, live)
 
 
@@ -100,7 +116,7 @@ def _prefill(
     live, start = channels < CHANNELS, first - origin + done
     inputs = x + origin * x_stride + channels
     history = states + source.to(tl.int64) * state_stride + KEPT * CHANNELS + channels
-    window, weights = (), ()
+    window, weights = (), _load_weights(taps, bias, channels, live, CHANNELS, KEPT)
     for row in tl.static_range(KEPT):
         older = _inputs_at(
             inputs, history, source > 0, start - KEPT + row, live, x_stride, CHANNELS
@@ -109,15 +125,9 @@ def _prefill(
     for step in tl.static_range(BLOCK_TOKENS):
         newer = tl.load(inputs + (start + step) * x_stride, live & (done + step < length))
         window = window + (newer,)  # noqa: RUF005
-    for row in tl.static_range(KEPT + 1):
-        tap = tl.load(taps + row * CHANNELS + channels, live)
-        weights = weights + (tap,)  # noqa: RUF005
     for step in tl.static_range(BLOCK_TOKENS):
-        total = tl.zeros([BLOCK], tl.float32)
-        for row in tl.static_range(KEPT + 1):
-            total += window[step + row].to(tl.float32) * weights[row]
         at, inside = (origin + start + step) * CHANNELS + channels, live & (done + step < length)
-        tl.store(out + at, _activated(total, bias, channels, live, SILU), inside)
+        tl.store(out + at, _output(window, weights, step, KEPT, SILU), inside)
     snapshot = tl.load(piece + 3)
     if (snapshot > 0) & (done == 0):
         state = states + snapshot.to(tl.int64) * state_stride + channels

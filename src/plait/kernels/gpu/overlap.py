@@ -2,7 +2,7 @@
 
 A decode step is hundreds of kernels of a few microseconds, and memory idles between them. A kernel
 that is launched `early()` must call `await_inputs` before it writes anything, and before it uses
-anything that the step has written.
+anything written by the last kernel that was not launched early, or by one after that.
 """
 
 import triton
