@@ -121,8 +121,7 @@ def states():
         ("Mamba2, 64 x 64 x 128", gpu.selective_scan, case.scan(8, 64, 128, 64)),
         ("Mamba2, 32 x 128 x 256", gpu.selective_scan, case.scan(2, 32, 256, 128)),
     ):
-        spans = arguments[-1].log_spans
-        written = 256 if spans is None else int(spans[:, 3].sum())
+        written = int(arguments[-1].log_spans[:, 3].sum())
         moved_bytes = (256 + written) * arguments[4][0].nbytes
         report(f"{name}, decode of 256", moved_bytes, plait=functools.partial(kernel, *arguments))
     arguments = Case(torch.bfloat16, [], [(1, 8192, [])]).scan(8, 64, 128, 64)

@@ -178,7 +178,8 @@ def test_channel_delta_rule(dtype):
     shape = (32, 128, 128) if ON_GPU else (2, 40, 16)
     arguments = mixed_step(dtype).channel_delta(*shape)
     _, wide = compare("channel_delta_rule", arguments, dtype)
-    assert_close(arguments[4], wide[4], dtype)
+    for got, want in zip((arguments[4], *arguments[5]), (wide[4], *wide[5]), strict=True):
+        assert_close(got, want, dtype)
 
 
 @each_dtype

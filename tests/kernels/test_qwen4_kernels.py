@@ -75,7 +75,7 @@ def test_ngram_rows(shape):
 @widest_and_narrowest
 def test_a_convolution_longer_than_a_block_of_tokens(dtype):
     arguments = Case(dtype, [3, 30], [(0, 4, [2]), (5, 21, [7, 20])]).conv(3, width=10)
-    _, (_, _, states, _) = compare("causal_conv", arguments, dtype)
+    _, (_, _, states, *_) = compare("causal_conv", arguments, dtype)
     assert_close(arguments[2][1:], states[1:], dtype)
 
 

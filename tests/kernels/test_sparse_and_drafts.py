@@ -21,48 +21,6 @@ def real_unless_slow(dtype, real, small):
 
 
 @widest_and_narrowest
-@pytest.mark.parametrize("kernels", [gpu, reference], ids=["gpu", "reference"])
-@pytest.mark.parametrize("name", ["causal_conv", "channel_delta_rule"])
-def test_checking_drafts_equals_single_steps_up_to_the_last_accepted(dtype, kernels, name):
-    widths, kept, firsts = [4, 1, 3, 4, 2], [4, 1, 2, 1, 2], [0, 4, 5, 8, 12]
-    case, kernel = Case(dtype, [5] * 5, [(3, 9, [7])], widths=widths), getattr(kernels, name)
-    shape = real_unless_slow(dtype, (32, 128, 128), (2, 24, 8))
-    *inputs, states, layout = case.conv(40) if name == "causal_conv" else case.channel_delta(*shape)
-    states.normal_()
-
-    def taking(tokens, value):
-        if isinstance(value, tuple):
-            return type(value)(*(taking(tokens, one) for one in value))
-        return value[tokens] if torch.is_tensor(value) and value.shape[:1] == (23,) else value
-
-    def alone(tokens, decodes, prefills, source, target, pool):
-        slots = (torch.tensor([one], dtype=torch.int32, device=DEVICE) for one in (source, target))
-        own = replace(
-            Case(dtype, decodes, prefills).layout, sources=next(slots), targets=next(slots)
-        )
-        own.pieces[:, 3] *= 0
-        return kernel(*(taking(tokens, one) for one in inputs), pool, own)
-
-    sources, targets = layout.sources.tolist(), layout.targets.tolist()
-    stepped, wanted, outputs = states.clone(), states.clone(), []
-    for first, width, count, source, target in zip(
-        firsts, widths, kept, sources, targets, strict=False
-    ):
-        for step in range(width):
-            own = slice(first + step, first + step + 1)
-            outputs.append(alone(own, [5], [], target if step else source, target, stepped))
-            if step < count:
-                wanted[target] = stepped[target]
-    outputs.append(alone(slice(14, 23), [], [(3, 9, [7])], sources[5], targets[5], wanted))
-    before = states.clone()
-    assert_close(kernel(*inputs, states, layout), torch.cat(outputs), dtype)
-    assert torch.equal(states[targets[:5]], before[targets[:5]])
-    accepted = layout.for_replay(torch.tensor(kept, dtype=torch.int32, device=DEVICE))
-    kernel(*(taking(slice(14), one) for one in inputs), states, accepted)
-    assert_close(states[:-2], wanted[:-2], torch.float32)
-
-
-@widest_and_narrowest
 @pytest.mark.parametrize("longest_run", [3, 4])
 def test_a_row_s_drafts_attend_together_also_when_it_lags(dtype, longest_run):
     # Runs cross the edges of pages and of splits, and one has fewer units than it planned for.

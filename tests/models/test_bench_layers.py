@@ -126,15 +126,14 @@ def test_a_prefill_is_causal_and_starts_from_no_state(run, tiny):
 
 def test_a_decay_for_each_channel_is_counted(run, tiny):
     rule = only(run(tiny("kimi_linear"), f"--layer-indices 0 {SMALL}"), "channel_delta_rule")
-    # For each token: a query, key, value, decay and output, a gate for each head, and two states.
-    assert rule["bytes"] == 4 * (3 * (5 * 128 + 4 + 2 * 128 * 32) + 4 + 128)
+    # For each token: a query, key, value, decay and output, a gate for each head, and a state.
+    # The logs have 5, 6 and 7 entries, and gain one each: a key, value and decay, and the weights.
+    assert rule["bytes"] == 4 * (3 * (5 * 128 + 4 + 128 * 32) + 4 + 128 + 21 * (3 * 128 + 4))
 
 
-def test_drafts_are_replayed_and_share_their_context(run, tiny):
+def test_drafts_read_each_state_once_and_share_their_context(run, tiny):
     report = run(tiny("nemotron_h"), f"--layer-indices 0,1 {SMALL} --seq-len-q 4")
-    check, replay = only(report, "causal_conv"), only(report, "causal_conv (replay)")
-    assert replay["module"] == check["module"] == only(report, "selective_scan")["module"]
-    assert "selective_scan (replay)" not in {row["kernel"] for row in report["kernels"]}
+    assert only(report, "causal_conv")["module"] == only(report, "selective_scan")["module"]
     assert only(report, "paged_attention")["bytes"] == 4 * 3 * (74 * 64 + 4 * 2 * 64)
 
 

@@ -14,7 +14,7 @@ from support.engines import assert_matches, greedy, tokens
 from support.places import POCKET
 from support.ranks import RankedLLM
 from support.servers import eventually, has_ended
-from support.tiny_models import with_mtp
+from support.tiny_models import with_mtp, with_stream_mtp
 from support.tiny_vision import asked, assert_sees, picture
 
 pytestmark = pytest.mark.slow
@@ -64,6 +64,34 @@ def test_ranks_match_one_process(tiny, tmp_path, family, layout):
     assert stats["draft_tokens"] > 30 and stats["tiers"]["device"]["active_bytes"] == 0
     assert method == "mtp" or stats["accepted_draft_tokens"] > 15
     assert llm.most_in_flight >= layout.get("pp", 2) and all(llm.plans)
+
+
+@pytest.mark.parametrize(
+    ("family", "with_head"), [("qwen3_5", with_mtp), ("qwen4_exp", with_stream_mtp)]
+)
+def test_a_pipeline_drafts_as_one_process_does_and_in_turns(
+    start, tiny, tmp_path, family, with_head
+):
+    model, params = with_head(tiny(family), tmp_path), greedy(40, temperature=1, seed=1)
+    options = dict(speculate="mtp", page_size=16, max_batch_tokens=14, max_seq_len=128)
+    alone = start(model, **options)
+    alone.always_draft()
+    wanted = alone.watch_drafts()
+    alone.generate(tokens(20), greedy(50, temperature=1, seed=1))
+    with RankedLLM(model, pp=2, **options) as llm:
+        llm.always_draft()
+        results = llm.generate([tokens(20), tokens(9, 1), tokens(88, 2)], params)
+        plans = [plan for plan in llm.plans[0] if plan.width > 1]
+    own = plans[0].request_ids.min()
+    found = {
+        int(plan.starts[at]): plan.copies[at, -3:].tolist()
+        for plan in plans
+        for at in np.flatnonzero((plan.request_ids == own) & (plan.counts == 4))
+    }
+    assert len(found) > 30 and found == {at: own for at, own in wanted if at in found}
+    assert max(plan.num_decodes for plan in plans) == 2
+    assert any(len(plan.tokens) and plan.counts[0] > 1 for plan in plans)
+    assert_matches(tiny(family), results)
 
 
 def test_a_stage_for_every_layer_with_tiers_and_a_restart(tiny, tmp_path):

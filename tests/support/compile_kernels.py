@@ -6,7 +6,6 @@ Run it as `python -m support.compile_kernels sm_89 kernels shapes`, with `tests`
 import itertools
 import sys
 from contextlib import nullcontext
-from dataclasses import replace
 
 import torch
 
@@ -127,15 +126,16 @@ def kernels():
     gpu.causal_conv(*case.conv(6144), case.small(6144))
     recurrent(case, [DELTA["Qwen3.5-27B"]], [MAMBA["Nemotron-3-Nano"]])
     gpu.channel_delta_rule(*case.channel_delta(*KIMI_LINEAR))
-    for kept in (None, torch.ones(1, dtype=torch.int32)):
-        drafts.layout = replace(drafts.layout, kept=kept)
-        gpu.causal_conv(*drafts.conv(8192))
+    gpu.channel_delta_rule(*drafts.channel_delta(*KIMI_LINEAR))
+    gpu.causal_conv(*(conv := drafts.conv(8192)))
+    slot, offsets = conv[2][1].flatten(), torch.zeros(1).long()
+    gpu.write_back_inputs(slot, offsets, conv[3][None], drafts.layout.rows, 0, 9, 3)
     recurrent(drafts, [DELTA["Qwen3.5-27B"]], [MAMBA["Nemotron-3-Nano"]])
     recurrent(Case(torch.bfloat16, [1] * 64, []), [DELTA["Qwen3.5-27B"]], [MAMBA["Falcon-H1-3B"]])
     *_, states, log, layout = drafts.delta(*DELTA["Qwen3.5-27B"])
     gpu.open_logs(layout.rows, layout.rows, layout.rows, 8, layout)
     logs = log._make(one[None] for one in log)
-    gpu.write_back(states[1].flatten(), torch.zeros(1).long(), logs, layout.rows, 0, 9)
+    gpu.write_back(states[1].flatten(), offsets, logs, layout.rows, 0, 9)
     attention(drafts, WIDEST)
     # These take the same paths on every GPU, so machine code for two of them is enough.
     with nullcontext() if current_gpu().arch in (80, 90) else sizes_only():

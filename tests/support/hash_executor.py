@@ -58,13 +58,17 @@ def expected_reply(request, max_length):
     return tokens[len(request.prompt) :]
 
 
-def _mostly_right(tokens, count):
-    """For requests with no salt."""
-    known = tokens.tolist()
+def _guess(tokens, count):
+    """Mostly right, for requests with no salt."""
+    known = list(tokens)
     for _ in range(count):
         own = prefix_hashes("", known)[-1]
         known.append((next_token(own) + (own % 11 < 2)) % VOCAB)
-    return np.array(known[-count:], np.int32) if len(tokens) % 7 else None
+    return np.array(known[-count:], np.int32)
+
+
+def _mostly_right(tokens, count):
+    return _guess(tokens.tolist(), count) if len(tokens) % 7 else None
 
 
 class HashExecutor:
@@ -253,7 +257,22 @@ class HashExecutor:
             assert self.is_mapped(kind, slot)
             self.slots[kind].setdefault(slot, {})[offset] = value
         counts = np.array(kept, np.int32) if plan.width > 1 else None
-        return lambda: StepResult(np.array(sampled, np.int32), kept=counts, not_finite=broken)
+        result = StepResult(np.array(sampled, np.int32), kept=counts, not_finite=broken)
+        if self.pipelined and plan.width > 1:
+            rows = plan.rows[: plan.num_decodes].tolist()
+            result = replace(result, next_drafts=np.array([self._draft(plan, row) for row in rows]))
+        return lambda: result
+
+    def _draft(self, plan, row):
+        """As a pipeline's head does, which writes KV for all of its drafts but the last two."""
+        history = self.rows[row][0]
+        dropped = plan.dropped[plan.rows == row][0]
+        for at in range(len(history) - 1, len(history) + plan.width - 3):
+            if self.spec.kv_bytes_per_token:
+                slot = self.table[row, (at - dropped) // PAGE]
+                assert self.is_mapped(Kind.PAGE, slot)
+                self.slots[Kind.PAGE].setdefault(slot, {})[(at - dropped) % PAGE] = None
+        return _guess(history, plan.width - 1)
 
     def _attend(self, plan, index, hashes):
         if not self.spec.kv_bytes_per_token:
@@ -341,7 +360,7 @@ class HashedEngine(Engine):
         spec = CacheSpec(arrays, PAGE, match_tokens)
         cache_options["domains"] = Domains(domains, (SPAN, SPAN))
         cache = CacheManager(spec, chunks * CHUNK_BYTES, CHUNK_BYTES, **cache_options)
-        speculation = Speculation(drafts, _mostly_right, False, 0.02, 0) if drafts else None
+        speculation = Speculation(drafts, _mostly_right, stages > 1, 0.02, 0) if drafts else None
         limits = Limits(rows, batch_tokens, 4096, pruning, stages, max_wait, step_seconds)
         executor = HashExecutor(spec)
         scheduler = Scheduler(cache, limits, speculation, lambda: executor.now)

@@ -160,16 +160,20 @@ class Case:
 
     def conv(self, channels, width=4):
         states = self.states(width - 1, channels)
-        return *self.fused((channels,)), self.small(width, channels), states, self.layout
+        inputs = *self.fused((channels,)), self.small(width, channels), states
+        if self.layout.decode_offsets is None:
+            return *inputs, None, self.layout
+        log = self.random(len(self.rows), width - 1 + self.layout.width, channels)
+        return *inputs, log, self.log(1, 1, 1, 1)[1]
 
-    def delta(self, key_heads, heads, key_size, value_size):
+    def delta(self, key_heads, heads, key_size, value_size, decays=1):
         qkv = self.fused((key_heads, key_size), (key_heads, key_size), (heads, value_size))
         rate = torch.logspace(-3, 1, heads, device=DEVICE)
         gates = DeltaGates(*self.fused((heads,), (heads,)), rate, self.small(heads))
         states = self.states(heads, value_size, key_size, dtype=torch.float32)
-        return *qkv, gates, states, *self.log(key_heads, heads, key_size, value_size)
+        return *qkv, gates, states, *self.log(key_heads, heads, key_size, value_size, decays)
 
-    def log(self, key_heads, heads, key_size, value_size):
+    def log(self, key_heads, heads, key_size, value_size, decays=1):
         """A log, NaN where it is unused, and a layout whose decodes have it filled unequally."""
         layout, count = self.layout, self.layout.num_stepped
         tokens, rows = StateLog.tokens_for(layout.width), torch.tensor(self.rows, device=DEVICE)
@@ -177,25 +181,27 @@ class Case:
         logged = room - torch.arange(len(rows), device=DEVICE) * 3 % room
         logged[1:2] = 0
         steps = ((torch.arange(tokens, device=DEVICE) - bases[:, None]) % tokens)[:, None, :, None]
-        rates = self.small(len(rows), heads, 1, 1).abs() / 9
+        rates = self.small(len(rows), heads, 1, decays).abs() / 9
         weights = self.small(len(rows), heads, tokens, 1).abs() / 9
         log = StateLog(
             self.random(len(rows), key_heads, tokens, key_size),
             self.random(len(rows), heads, tokens, value_size),
-            torch.cat([-rates * (steps + 1), weights], 3),
+            -rates * (steps + 1),
+            weights,
         )
         unused = steps >= logged[:, None, None, None]
-        keys, values, gates = (one.masked_fill(unused, torch.nan)[rows.argsort()] for one in log)
+        *entries, weights = (one.masked_fill(unused, torch.nan)[rows.argsort()] for one in log)
         spans = torch.stack([rows, bases, logged, logged + layout.width > room], 1)[:count].int()
         targets = torch.cat([layout.sources[:count], layout.targets[count:]])
         layout = replace(layout, targets=targets, log_spans=spans if count else None)
-        return StateLog(keys, values, gates.mT.contiguous()), layout
+        return StateLog(*entries, weights[..., 0]), layout
 
     def channel_delta(self, heads, key_size, value_size):
         """Some channels remember for thousands of tokens, and others for none."""
-        *qkv, (_, write, rate, _), states, _, _ = self.delta(heads, heads, key_size, value_size)
+        sizes = heads, heads, key_size, value_size, key_size
+        *qkv, (_, write, rate, _), states, log, layout = self.delta(*sizes)
         (decay,), bias = self.fused((heads, key_size)), 3 * self.small(heads, key_size) - 2
-        return *qkv, DeltaGates(decay, write, rate, bias), states, self.layout
+        return *qkv, DeltaGates(decay, write, rate, bias), states, log, layout
 
     def scan(self, *shape, limits=(0.0, math.inf)):
         *qkv, (time, _, rate, bias), states, log, layout = self.delta(*shape)

@@ -139,8 +139,10 @@ class StateLog(NamedTuple):
     """[rows, key heads, tokens, size], as they came."""
     values: Tensor
     """[rows, value heads, tokens, size]. The delta rule's are its corrections."""
-    gates: Tensor
-    """[rows, value heads, 2, tokens] in float32: the sums of log decays, and the weights."""
+    decays: Tensor
+    """[rows, value heads, tokens, 1 or key size] in float32: the sums of log decays."""
+    weights: Tensor
+    """[rows, value heads, tokens] in float32."""
 
     @property
     def room(self) -> int:
@@ -394,6 +396,7 @@ class Kernels(Protocol):
         x: Tensor,
         taps: Tensor,
         states: Tensor,
+        log: Tensor | None,
         layout: Layout,
         bias: Tensor | None = None,
         silu: bool = True,
@@ -401,6 +404,9 @@ class Kernels(Protocol):
         """Depthwise convolution of `x` [tokens, channels] by `taps` [width, channels].
 
         `states` is [slots, width - 1, channels]: the latest inputs, oldest first.
+
+        Drafts need a `log`: [rows, tokens, channels], with the input at position p in entry
+        p % tokens, and room for a state and a decode. A decode then writes its state only if due.
         """
 
     def gated_delta_rule(
@@ -426,9 +432,10 @@ class Kernels(Protocol):
         value: Tensor,
         gates: DeltaGates,
         states: Tensor,
+        log: StateLog,
         layout: Layout,
     ) -> Tensor:
-        """The gated delta rule with a decay for each key channel, and with no log.
+        """The gated delta rule with a decay for each key channel.
 
         Every head has its own keys. `gates.decay` is shaped as `key`, and `gates.bias` as a token.
         """
@@ -461,6 +468,12 @@ class Kernels(Protocol):
 
         `logs` have the layer as one more axis, in front.
         """
+
+    def write_back_inputs(
+        self, slot: Tensor, offsets: Tensor, logs: Tensor, bases: Tensor, row: int, length: int,
+        kept: int,
+    ) -> None:  # fmt: skip
+        """The same for convolutions, whose states have `kept` inputs."""
 
     def linear(
         self,

@@ -1,7 +1,7 @@
 """Where a step's tokens and states are: planned once on the host, read by every layer."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -62,8 +62,7 @@ class Layout:
     A source of 0 starts from a zero state. A target of 0 marks a sequence whose output nobody
     reads: a kernel may skip it, but must still write finite values.
 
-    A step with `decode_offsets` checks drafts. Recurrent kernels that have no log run twice for its
-    decodes: without `kept` they give outputs and write no state, and with it they do the reverse.
+    A step with `decode_offsets` checks drafts.
     """
 
     page_table: Tensor
@@ -107,8 +106,6 @@ class Layout:
     run_lengths: Tensor | None = None
     """At the first token of each run: tokens of one decode that read its KV together."""
     longest_run: int = 1
-    kept: Tensor | None = None
-    """Per decode sequence: how many accepted tokens its state advances by."""
     log_spans: Tensor | None = None
     """Per decode sequence: (row, position of its stored state, logged tokens, whether it is due).
 
@@ -126,30 +123,17 @@ class Layout:
     def num_runs(self) -> int:
         return usual_runs(self.num_stepped, self.num_decodes, self.longest_run)
 
-    def for_replay(self, kept: Tensor) -> "Layout":
-        """The decodes alone, to advance their states by `kept` tokens."""
-        count = self.num_stepped
-        sources, targets, none = self.sources[:count], self.targets[:count], self.token_offsets[:1]
-        return replace(self, kept=kept, sources=sources, targets=targets, token_offsets=none)
-
     @cached_property
-    def decode_steps(self) -> list[tuple[Tensor | slice, Tensor | slice, Tensor | slice]]:
+    def decode_steps(self) -> list[tuple[Tensor | slice, Tensor | slice]]:
         """For the reference kernels: each decode's first token, then each one's second, and so on.
 
-        An entry has the sequences, their tokens, and those of them whose state is now to be stored.
+        An entry has the sequences, and their tokens.
         """
         if self.decode_offsets is None:
-            every = slice(self.num_decodes)
-            return [(every, every, every)] if self.num_decodes else []
-        counts = self.decode_offsets.diff()
-        if self.kept is not None:
-            counts = counts.minimum(self.kept)
-        steps: list[tuple[Tensor | slice, Tensor | slice, Tensor | slice]] = []
-        for step in range(int(counts.max())):
-            (going,) = torch.where(counts > step)
-            ending = (counts[going] == step + 1) & (self.kept is not None)
-            steps.append((going, self.decode_offsets[going] + step, going[ending]))
-        return steps
+            return [(slice(self.num_decodes),) * 2] if self.num_decodes else []
+        offsets, counts = self.decode_offsets, self.decode_offsets.diff()
+        every = (torch.where(counts > step)[0] for step in range(int(counts.max())))
+        return [(going, offsets[going] + step) for step, going in enumerate(every)]
 
     def count_splits(self, decode: int) -> int:
         """For the reference kernels."""

@@ -1,8 +1,7 @@
 """What every layer has in common."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -22,27 +21,11 @@ class Step(NamedTuple):
     kernels: Kernels
     layout: Layout
     sparse: Sparse | None
-    replays: list[Callable[[Layout], Tensor]]
-    """The recurrent kernels of a step with drafts, to run again once acceptance is known."""
     comm: Communicator = SingleRank()
     """The tensor-parallel ranks."""
     dp_gather: DpGather | None = None
     tokens: Tensor | None = None
     """Each token's id, in every stage of a pipeline."""
-
-    def recur(self, kernel: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """Run `kernel(*inputs, layout)`. It may be replayed, so `inputs` must not be overwritten.
-
-        Those have a row for each token, and `kernel` must hold neither others nor this step.
-        """
-        layout = self.layout
-        if layout.decode_offsets is not None:
-            # A view would keep a long prompt's activations alive, in every layer.
-            own = (
-                [x[: layout.num_decodes].clone() for x in inputs] if layout.num_prefills else inputs
-            )
-            self.replays.append(partial(kernel, *own))
-        return kernel(*inputs, layout)
 
 
 def prefixed_arrays(prefix: str, arrays: list[CacheArray]) -> list[CacheArray]:
@@ -97,6 +80,6 @@ class LoggedLayer(Layer):
     log: StateLog
 
     @property
-    def log_sizes(self) -> tuple[int, int, int, int]:
-        """Key heads, value heads, and the size of each."""
+    def log_sizes(self) -> tuple[int, int, int, int, int]:
+        """Key heads, value heads, the size of each, and the decays of a head."""
         raise NotImplementedError

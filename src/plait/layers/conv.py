@@ -5,7 +5,6 @@ from torch import Tensor, nn
 
 from plait.cache.spec import CacheArray, Kind
 from plait.kernels.interface import Activations
-from plait.kernels.layout import Layout
 from plait.layers.base import Layer, Step
 from plait.layers.linear import Linear
 from plait.layers.shards import Segments, Shards, in_sections, indices, sharded_array
@@ -15,14 +14,23 @@ from plait.weights.targets import Targets, Weight, prefixed
 
 class CausalConv(nn.Module):
     def __init__(
-        self, channels: int, size: int, dtype: torch.dtype, *, bias: bool = False, silu: bool = True
+        self,
+        channels: int,
+        size: int,
+        dtype: torch.dtype,
+        *,
+        bias: bool = False,
+        silu: bool = True,
+        name: str = "conv",
     ) -> None:
         super().__init__()
         self.taps = placeholder(size, channels)
         self.bias = placeholder(channels) if bias else None
         self.silu = silu
         shape, dtype_name = (size - 1, channels), str(dtype).removeprefix("torch.")
-        self.cache_array = CacheArray("conv", Kind.STATE, shape, dtype_name, shard_axis=1)
+        self.cache_array = CacheArray(name, Kind.STATE, shape, dtype_name, shard_axis=1)
+        self.log: Tensor | None = None
+        """Each row's latest inputs, in an engine that drafts."""
         self._kept: dict[int, Tensor] = {}
 
     def keep(self, channels: Segments) -> None:
@@ -41,11 +49,7 @@ class CausalConv(nn.Module):
 
     def forward(self, x: Tensor, states: Tensor, step: Step) -> Tensor:
         kernel = step.kernels.causal_conv
-
-        def convolve(x: Tensor, layout: Layout) -> Tensor:
-            return kernel(x, self.taps, states, layout, self.bias, self.silu)
-
-        return step.recur(convolve, x)
+        return kernel(x, self.taps, states, self.log, step.layout, self.bias, self.silu)
 
 
 class GatedConv(Layer):

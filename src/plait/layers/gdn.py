@@ -76,9 +76,9 @@ class GatedDeltaNet(LoggedLayer):
         self.out = Linear(inner, {"out_proj": width}, dtype)
 
     @property
-    def log_sizes(self) -> tuple[int, int, int, int]:
+    def log_sizes(self) -> tuple[int, int, int, int, int]:
         own = self.shape
-        return own.key_heads, own.value_heads, own.key_size, own.value_size
+        return own.key_heads, own.value_heads, own.key_size, own.value_size, 1
 
     def cache_arrays(self) -> list[CacheArray]:
         return [self._array, self.conv.cache_array]

@@ -5,8 +5,7 @@ from torch import Tensor
 
 from plait.cache.spec import CacheArray, Kind
 from plait.kernels.interface import Activations, DeltaGates
-from plait.kernels.layout import Layout
-from plait.layers.base import Layer, Step
+from plait.layers.base import LoggedLayer, Step
 from plait.layers.conv import CausalConv
 from plait.layers.linear import Linear
 from plait.layers.norm import RmsNorm
@@ -15,7 +14,7 @@ from plait.weights.formats.base import placeholder
 from plait.weights.targets import Targets, Weight, prefixed
 
 
-class ChannelDeltaNet(Layer):
+class ChannelDeltaNet(LoggedLayer):
     """The decay (`f`) and the output's gate (`g`) each come through a projection of rank `size`."""
 
     def __init__(
@@ -41,6 +40,10 @@ class ChannelDeltaNet(Layer):
         self._kept_heads: dict[int, Tensor] = {}
         self._kept_channels: dict[int, Tensor] = {}
         self._hold(heads, dtype)
+
+    @property
+    def log_sizes(self) -> tuple[int, int, int, int, int]:
+        return self.heads, self.heads, self.size, self.size, self.size
 
     def cache_arrays(self) -> list[CacheArray]:
         return [self._array, self.conv.cache_array]
@@ -77,13 +80,10 @@ class ChannelDeltaNet(Layer):
         # One launch for both, which reads its inputs where they lie.
         wide = torch.bmm(narrow.unflatten(1, (2, -1)).transpose(0, 1), self.widen.mT)
         decay, gate = wide.unflatten(2, by_head)
-
-        def rule(qkv: Tensor, decay: Tensor, write: Tensor, layout: Layout) -> Tensor:
-            query, key, value = qkv.unflatten(1, (3, *by_head)).unbind(1)
-            gates = DeltaGates(decay, write, self.rate, self.rate_bias)
-            return kernel(query, key, value, gates, self.cache["recurrent"], layout)
-
-        mixed = step.recur(rule, self.conv(qkv, self.cache["conv"], step), decay, write)
+        qkv = self.conv(qkv, self.cache["conv"], step)
+        query, key, value = qkv.unflatten(1, (3, *by_head)).unbind(1)
+        gates = DeltaGates(decay, write, self.rate, self.rate_bias)
+        mixed = kernel(query, key, value, gates, self.cache["recurrent"], self.log, step.layout)
         normed = step.kernels.gated_rms_norm(
             mixed,
             gate,

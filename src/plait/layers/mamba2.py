@@ -68,9 +68,9 @@ class Mamba2(LoggedLayer):
         self.out = Linear(shape.inner, {"out_proj": width}, dtype, bias=out_bias)
 
     @property
-    def log_sizes(self) -> tuple[int, int, int, int]:
+    def log_sizes(self) -> tuple[int, int, int, int, int]:
         own = self.shape
-        return own.groups, own.heads, own.state_size, own.head_size
+        return own.groups, own.heads, own.state_size, own.head_size, 1
 
     def cache_arrays(self) -> list[CacheArray]:
         return [self._array, self.conv.cache_array]

@@ -1,7 +1,5 @@
 """Qwen4's n-gram embeddings, gated into each residual stream and then convolved."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -34,8 +32,8 @@ class NgramEmbedding(Layer):
         super().__init__()
         self.table = NgramTable(shape, dtype)
         # A convolution whose channel `i` only delays its input by `i` tokens. That gives earlier
-        # ids the same snapshots and replays as any other state.
-        self.delay = CausalConv(shape.order, shape.order, torch.float32, silu=False)
+        # ids the same snapshots and logs as any other state.
+        self.delay = CausalConv(shape.order, shape.order, torch.float32, silu=False, name="tokens")
         sizes = {"key_proj": streams * width, "value_proj": width}
         self.project: Linear = Linear(len(shape.head_rows) * shape.head_size, sizes, dtype)
         self.key_norm, self.out_norm = (StreamNorm(streams, width, eps) for _ in range(2))
@@ -43,7 +41,7 @@ class NgramEmbedding(Layer):
         self.conv = CausalConv(streams * width, (conv_width - 1) * shape.order + 1, dtype)
 
     def cache_arrays(self) -> list[CacheArray]:
-        return [replace(self.delay.cache_array, name="tokens"), self.conv.cache_array]
+        return [self.delay.cache_array, self.conv.cache_array]
 
     def shard(self, shards: Shards) -> None:
         self.table.shard(shards.tensor)

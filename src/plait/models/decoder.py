@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from plait.cache.spec import CacheArray, Kind
+from plait.cache.spec import CacheArray
 from plait.layers.base import LoggedLayer, Step, prefixed_arrays
+from plait.layers.conv import CausalConv
 from plait.layers.kv_scales import KvScales
 from plait.layers.linear import Linear
 from plait.layers.moe import Moe
@@ -99,11 +99,6 @@ class Decoder(nn.Module):
         """The part of `weight_bytes` that only images read."""
         return sum(weight.nbytes for weight in self.vision.parameters()) if self.vision else 0
 
-    @cached_property
-    def has_states(self) -> bool:
-        """Ask only once it is one rank's part."""
-        return any(array.kind is Kind.STATE for array in self.cache_arrays())
-
     @property
     def num_layers(self) -> int:
         return len({block.layer_index for block in self.stack.blocks})
@@ -146,6 +141,8 @@ class Decoder(nn.Module):
         for module in self.modules():
             if isinstance(module, LoggedLayer):
                 vars(module).pop("log", None)
+            elif isinstance(module, CausalConv):
+                module.log = None
 
     def weights(self) -> Targets:
         # Random layers make all hidden states alike, and routers would then pick the same few

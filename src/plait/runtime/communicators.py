@@ -68,11 +68,6 @@ class Communicators:
     """The number of ranks on this machine, this one included."""
     on_device: int = 1
 
-    def broadcast_from_last(self, x: Tensor) -> None:
-        """Overwrite `x` on every pipeline stage with the last stage's."""
-        if self.pp:
-            self.pp.broadcast(x, self.pp.size - 1)
-
 
 def make_communicators(
     store: Any, parallel: Parallel, place: Place, backend: str, address: str, shares_experts: bool

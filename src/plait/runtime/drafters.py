@@ -25,18 +25,10 @@ class Drafting(NamedTuple):
 
 
 class Drafter(Protocol):
-    """Both methods run inside CUDA graphs."""
+    """It runs inside CUDA graphs."""
 
     def draft(self, drafting: Drafting) -> None:
         """Write drafts into `guesses`, over those of earlier drafters."""
-
-    def follow(
-        self, hidden: Tensor, following: Tensor, rows: Tensor, ends: Tensor | None, step: Step
-    ) -> None:
-        """Take in a step that has run: each token's `hidden` state, and the token `following` it.
-
-        `ends` has the last token that counts for each of `rows`, unless each has just one.
-        """
 
 
 class MtpDrafter:
@@ -61,6 +53,10 @@ class MtpDrafter:
     def follow(
         self, hidden: Tensor, following: Tensor, rows: Tensor, ends: Tensor | None, step: Step
     ) -> None:
+        """Take in a step that has run: each token's `hidden` state, and the token `following` it.
+
+        `ends` has the last token that counts for each of `rows`, unless each has just one.
+        """
         self._decoder.mtp_store(following, hidden, step)
         last = hidden if ends is None else hidden.index_select(0, ends)
         self._hidden.index_copy_(0, rows.long(), last)
@@ -77,8 +73,3 @@ class CopyDrafter:
             places = torch.arange(width - 1, 2 * width - 1, device=copies.device)
             own = copies.gather(1, (places - drafting.lags[:, None]).clamp_(min=0))
         guesses.copy_(own.where(own[:, :1] == guesses[:, :1], guesses))
-
-    def follow(
-        self, hidden: Tensor, following: Tensor, rows: Tensor, ends: Tensor | None, step: Step
-    ) -> None:
-        """The scheduler has the text."""

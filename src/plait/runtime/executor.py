@@ -69,12 +69,13 @@ class LocalExecutor:
         """The largest batch for each mean width."""
         # One row more than the scheduler has: padding rows use it, and it points at slot 0.
         rows, table, drafters = limits.num_rows + 1, decoder.embedding, list[Drafter]()
+        head = None
         if speculation := settings.speculation:
             self.max_rows |= speculation.max_rows(limits)
             width = speculation.width
             max_draws = max(max_draws, min(speculation.max_tokens(limits), limits.num_rows * width))
-            drafters = [MtpDrafter(decoder, rows)] if decoder.mtp else []
-            drafters += [CopyDrafter()] * decoder.is_last
+            head = MtpDrafter(decoder, rows) if decoder.mtp else None
+            drafters = [head, CopyDrafter()] if head and not self.comms.pp else [CopyDrafter()]
         longest = limits.max_seq_len + limits.extra_tokens(limits.max_seq_len, spec.page_size)
         vocab_size = decoder.vocab_size if decoder.is_last else 1
         may_lag = bool(speculation) and settings.depth > 1 and limits.stages == 1
@@ -94,6 +95,7 @@ class LocalExecutor:
             kernels,
             self.sampler,
             drafters,
+            head,
             StateLogs(decoder, arena, limits.num_rows, width),
             page_table=table.new_zeros(rows, spec.pages_for(longest), dtype=torch.int32),
             logits=table.new_empty(max_draws, vocab_size),
@@ -104,7 +106,10 @@ class LocalExecutor:
             stage_input=table.new_zeros(0 if decoder.is_first else step_tokens, hidden_size),
             stage_output=table.new_zeros(0 if decoder.is_last else step_tokens, hidden_size),
         )
-        self._inputs = Inputs(limits.num_rows, splits, width, max_draws, self.domain_streams)
+        ahead_until = limits.max_seq_len if self.comms.pp else 0
+        self._inputs = Inputs(
+            limits.num_rows, splits, width, max_draws, self.domain_streams, ahead_until
+        )
         # Sparse attention's work follows the longest context, which a graph cannot know. And a
         # pipeline passes on only real tokens, which padding would move.
         indexed = any(isinstance(module, Indexer) for module in decoder.modules())
@@ -179,13 +184,28 @@ class LocalExecutor:
         if plan.table_updates.size:
             rows, indices, slots = upload({"all": plan.table_updates}, self.device)["all"]
             self._workspace.page_table[rows, indices] = slots
-        workspace, decoder, lockstep = self._workspace, self.decoder, plan.lockstep
-        if lockstep and plan.width == 1:
-            workspace.run_experts_only(decoder.mtp, lockstep.drafting, lockstep.draft_passes)
-        if not len(plan.rows):
+        workspace, lockstep = self._workspace, plan.lockstep
+        if not self.comms.pp:
+            self._join_drafts(plan)
+        result: PendingResult
+        if len(plan.rows):
+            result = self._step(plan, masks)
+        else:
+            result = partial(StepResult, NO_IDS)
             if lockstep:
-                workspace.run_experts_only(decoder.stack, lockstep.tokens)
-            return lambda: StepResult(NO_IDS)
+                workspace.run_experts_only(self.decoder.stack, lockstep.tokens)
+        if self.comms.pp:
+            self._join_drafts(plan)
+        return result
+
+    def _join_drafts(self, plan: Plan) -> None:
+        """Run the head's experts for other groups' drafts, in a step that has none itself."""
+        if (lockstep := plan.lockstep) and plan.width == 1:
+            passes = lockstep.drafting, lockstep.draft_passes
+            self._workspace.run_experts_only(self.decoder.mtp, *passes)
+
+    def _step(self, plan: Plan, masks: PendingMasks | None) -> PendingResult:
+        workspace, decoder = self._workspace, self.decoder
         if plan.last_tokens is not None and not decoder.is_last:
             arrays = {"rows": plan.rows[: plan.num_decodes], "tokens": plan.last_tokens}
             sent = upload(arrays, self.device)
@@ -196,27 +216,30 @@ class LocalExecutor:
         if masks and guesses is not None:
             drafts = download([guesses[:, 1:].contiguous()], self.device)
         self._forward(phases, int(plan.counts.sum()))
-        kept = self.sampler.kept[: plan.num_decodes]
         if not decoder.is_last:
-            if guesses is not None:
-                self.comms.broadcast_from_last(kept)
-            if "postprocess" in phases:
-                phases["postprocess"]()
-            return lambda: StepResult(NO_IDS)
+            return partial(StepResult, NO_IDS)
         scores = [download(own, self.device) for own in self._score(plan, eager)] if eager else []
         allowed = masks(drafts()[0] if drafts else None) if masks else None
         outputs = self._sample(plan, allowed, guesses) if len(plan.sampled) else []
         if guesses is not None:
-            self.comms.broadcast_from_last(kept)
-            outputs.append(kept.clone())
+            outputs.append(self.sampler.kept[: plan.num_decodes].clone())
         if unsampled := len(plan.rows) - len(plan.sampled):
             outputs.append(workspace.logits[plan.draws.sum() :][:unsampled].amax(1).float())
         # Download first, so that postprocessing runs while the next step is planned.
         fetch = download(outputs, self.device)
         if "postprocess" in phases:
             phases["postprocess"]()
+        ahead = None
+        if guesses is not None and workspace.head and self.comms.pp:
+            ahead = download(
+                [guesses[:, 1:].clone(memory_format=torch.contiguous_format)], self.device
+            )
 
-        return lambda: _result(plan, fetch(), [Logprobs(*own()) for own in scores])
+        def result() -> StepResult:
+            found = _result(plan, fetch(), [Logprobs(*own()) for own in scores])
+            return replace(found, next_drafts=ahead()[0]) if ahead else found
+
+        return result
 
     def _forward(self, phases: Phases, num_tokens: int) -> None:
         if self.comms.pp and not self.decoder.is_first:
@@ -239,17 +262,18 @@ class LocalExecutor:
                 Pruned(int(plan.rows[at]), int(lengths[at]), int(ends[at])) for at in plan.pruned
             ]
             sparse = replace(sparse, pruned=pruned)
-        own = Pass(self._workspace, sent, int(lengths.max()), sparse, plan.lockstep)
+        longest = int(lengths.max())
+        if self._inputs.ahead_until:
+            longest = min(longest + plan.width - 1, self._max_seq_len)
+        own = Pass(self._workspace, sent, longest, sparse, plan.lockstep)
         if plan.spans and self.encoder:
             own.embeddings = self.encoder.embed(plan)
         return own, own.phases()
 
     def _draft(self, plan: Plan, phases: Phases) -> Tensor:
         guesses = self._workspace.guesses[: plan.num_decodes]
-        if "draft" in phases:
-            phases["draft"]()
-            self.comms.tp.broadcast(guesses, 0)
-        self.comms.broadcast_from_last(guesses)
+        phases["draft"]()
+        self.comms.tp.broadcast(guesses, 0)
         return guesses
 
     def _sample(self, plan: Plan, masks: Masks | None, guesses: Tensor | None) -> list[Tensor]:

@@ -26,6 +26,8 @@ class Inputs:
     """Of a plan with drafts."""
     max_draws: int
     domain_streams: DomainStreams | None = None
+    ahead_until: int = 0
+    """If a head drafts after the step, as in a pipeline: the length at which it must stop."""
 
     def forks(self, plan: Plan) -> bool:
         if self.domain_streams is None or plan.domains is None:
@@ -65,7 +67,7 @@ class Inputs:
             counts = plan.counts[:stepped]
             arrays["owners"] = np.arange(stepped).repeat(counts)
             arrays["guessed_at"] = arrays["owners"] * plan.width + ramps(counts) % plan.width
-            arrays |= _for_drafts(plan, num_drafting, splitting)
+            arrays |= _for_drafts(plan, num_drafting, splitting, self.ahead_until)
         if plan.spans:
             arrays["axis_offsets"] = axis_offsets(plan)
         if len(plan.tokens):
@@ -77,9 +79,11 @@ class Inputs:
         return arrays
 
 
-def _for_drafts(plan: Plan, count: int, splitting: Splitting) -> Arrays:
-    """A drafter runs one position behind each guess, but never past the row's own tokens."""
+def _for_drafts(plan: Plan, count: int, splitting: Splitting, ahead_until: int) -> Arrays:
+    """A drafter runs one position behind each guess, but never past the row's own pages."""
     stored, counts = (plan.starts - plan.dropped)[:count], plan.counts[:count]
+    if ahead_until:
+        stored, counts = stored + counts, ahead_until - plan.starts[:count] - counts
     positions = (stored - 1 + np.minimum(np.arange(plan.width - 1)[:, None], counts)).clip(min=0)
     if splitting.domains is not None:
         splitting = splitting._replace(domains=splitting.domains[:count])

@@ -16,7 +16,7 @@ from plait.layers.shards import DpGather
 from plait.layers.sparse import Sparse
 from plait.models.decoder import Decoder
 from plait.runtime.communicators import Communicators
-from plait.runtime.drafters import Drafter, Drafting
+from plait.runtime.drafters import Drafter, Drafting, MtpDrafter
 from plait.runtime.images import Embeddings
 from plait.runtime.sampler import Sampler
 from plait.runtime.state_logs import StateLogs
@@ -35,6 +35,9 @@ class Workspace:
     kernels: Kernels
     sampler: Sampler
     drafters: list[Drafter]
+    """They guess before a step."""
+    head: MtpDrafter | None
+    """The one that follows the model. In a pipeline it guesses after a step, for the next."""
     logs: StateLogs
     page_table: Tensor
     logits: Tensor
@@ -52,7 +55,7 @@ class Workspace:
 
     def run_experts_only(self, stack: nn.Module | None, counts: list[int], passes: int = 1) -> None:
         """Run this rank's experts in `stack` for other groups' tokens, having none itself."""
-        step = Step(self.kernels, cast(Layout, None), None, [], dp_gather=self.dp_gather(counts))
+        step = Step(self.kernels, cast(Layout, None), None, dp_gather=self.dp_gather(counts))
         modules = stack.modules() if stack else ()
         for mixture in [one for one in modules if isinstance(one, Moe)] * passes:
             mixture.routed(self.decoder.embedding[:0], step)
@@ -85,16 +88,15 @@ class Pass:
         tokens, rows = [len(layout.positions)] * groups, [len(sent.get("copies", ()))] * groups
         tokens, self._drafting = lockstep[:2] if lockstep else (tokens, rows)
         comm, dp_gather = workspace.comms.tp, workspace.dp_gather(tokens)
-        self._step = Step(workspace.kernels, layout, sparse, [], comm, dp_gather)
+        self._step = Step(workspace.kernels, layout, sparse, comm, dp_gather)
 
     def phases(self) -> dict[Phase, Callable[[], None]]:
         """In order. Sampling comes after "forward"."""
         own, phases = self._workspace, dict[Phase, Callable[[], None]]()
-        if self._has_drafts and own.drafters:
+        if self._has_drafts:
             phases["draft"] = self._draft
         phases["forward"] = self._forward
-        # A model with neither states nor a head has nothing to do there, and no graph can be empty.
-        if own.decoder.mtp or (self._has_drafts and own.decoder.has_states):
+        if own.head:
             phases["postprocess"] = self._postprocess
         return phases
 
@@ -114,11 +116,14 @@ class Pass:
         return lags
 
     def _draft(self) -> None:
-        own, copies, lags = self._workspace, self._sent["copies"], self._take_off_lags()
+        self._guess(self._workspace.drafters, self._take_off_lags())
+
+    def _guess(self, drafters: list[Drafter], lags: Tensor | None) -> None:
+        own, copies = self._workspace, self._sent["copies"]
         rows, guesses = self._rows[: len(copies)], own.guesses[: len(copies)]
         lags = None if lags is None else lags[: len(rows)]
         guesses[:, 0] = own.sampler.last_tokens.index_select(0, rows)
-        for drafter in own.drafters:
+        for drafter in drafters:
             drafter.draft(
                 Drafting(guesses, rows, lags, copies, partial(self._draft_step, rows, lags))
             )
@@ -177,18 +182,13 @@ class Pass:
         self.logits(last, own.logits[: len(last)])
 
     def _postprocess(self) -> None:
-        """Advance the states that have no log, and the drafters, to the last accepted token."""
+        """Advance the head to the last accepted token."""
         own, layout, sent = self._workspace, self._step.layout, self._sent
         stepped, ends = layout.num_stepped, None
         if layout.decode_offsets is not None:
             # A padding row's count is left over from another step, and nothing reads its result.
             kept = own.sampler.kept[:stepped]
-            accepted = layout.for_replay(kept)
-            for replay in self._step.replays:
-                replay(accepted)
             ends = (layout.decode_offsets[:-1] + kept - 1).clamp_(0, layout.num_decodes - 1)
-        if own.decoder.mtp is None:
-            return
         following = own.sampler.picked[: layout.num_decodes]
         if layout.num_prefills:
             known, last = sent["next_tokens"], sent["prefill_ends"]
@@ -198,5 +198,7 @@ class Pass:
             if ends is None:
                 ends = torch.arange(stepped, dtype=last.dtype, device=last.device)
             ends = torch.cat([ends, last])
-        for drafter in own.drafters:
-            drafter.follow(self.hidden, following, self._rows, ends, self._step)
+        assert own.head
+        own.head.follow(self.hidden, following, self._rows, ends, self._step)
+        if own.comms.pp and layout.decode_offsets is not None:
+            self._guess([own.head], (layout.decode_offsets.diff() - kept).clamp_(min=0))

@@ -79,7 +79,7 @@ class DraftCosts:
         load, tokens = self._load(rows, int(plan.starts[:rows].sum())), plan.counts[:rows].sum()
         width = next(width for width in self._widths if tokens <= width * rows)
         load.steps_since_trial += 1
-        # A step's states are advanced while the next is timed, so a width must run twice in a row.
+        # A step's head catches up while the next is timed, so a width must run twice in a row.
         is_steady, self._last_width = width == self._last_width, width
         if is_steady and width == self._trial:
             self._trial = None

@@ -67,7 +67,7 @@ class Lockstep(NamedTuple):
 
     tokens: list[int]
     drafting: list[int]
-    """Rows, in each of `draft_passes` passes through an MTP head before the step proper."""
+    """Rows, in each of `draft_passes` passes through an MTP head."""
     draft_passes: int
     alike: bool
     """All decode, and all with drafts or none, so they can pad to one size and run its graph."""
@@ -127,7 +127,7 @@ class Plan:
     width: int = 1
     """1 without drafts. With them, the most tokens that a decode can have in any plan."""
     copies: Ints | None = None
-    """With drafts, guesses from each decode's own text, or -1. Shaped (decodes, 2 * width - 1).
+    """With drafts, the scheduler's guesses for each decode, or -1. Shaped (decodes, 2 * width - 1).
 
     They are for the positions up to `starts + width - 1`.
     """
@@ -201,6 +201,11 @@ class StepResult:
     """With drafts, how many of each sequence's entries count: one more than were accepted."""
     not_finite: list[int] = field(default_factory=list)
     """The plan's sequences whose numbers have turned to NaN or infinity."""
+    next_drafts: Ints | None = None
+    """From a pipeline's head, after a step with drafts: each decode's guesses for its next step.
+
+    They go back in `Plan.copies`, so that the first stage need not wait for the last.
+    """
 
 
 @dataclass(frozen=True)

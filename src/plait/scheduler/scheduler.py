@@ -61,7 +61,7 @@ class Scheduler:
         """In flight with a request that is queued again, and would be taken for its new run."""
         self._planner = Planner(cache, self._rows, self._running, limits.stages > 1)
         self.draft_policy = DraftPolicy(speculation, limits) if speculation else None
-        self._plans_in_flight, self._runs_alone = 0, False
+        self._plans_in_flight = 0
         self._row_freed_at = self._next_round_at = clock()
         self._to_pause: list[Running] = []
 
@@ -187,20 +187,14 @@ class Scheduler:
         rows = self._make_room_for_decodes()
         if rows is None:
             return None
-        every, stages = rows, self.limits.stages
-        if stages > 1:
-            rows = self._rows.next_turn(rows, stages)
+        if self.limits.stages > 1:
+            rows = self._rows.next_turn(rows, self.limits.stages)
         self._admit(len(rows))
-        decodes = self._with_drafts(every) or Decodes(rows)
-        # Every stage needs the last one's verdict on the drafts, so such a step has them all.
-        runs_alone = stages > 1 and decodes.width > 1
-        if runs_alone and self._plans_in_flight:
-            return None
+        decodes = self._with_drafts(rows) or Decodes(rows)
         prefills = self._choose_prefills(decodes.num_tokens)
         if not len(rows) and not prefills:
             return None
         self._plans_in_flight += 1
-        self._runs_alone = runs_alone
         return self._planner.build(decodes, prefills)
 
     def learn_time(self, plan: Plan, seconds: float) -> None:
@@ -214,7 +208,6 @@ class Scheduler:
 
     def update(self, plan: Plan, result: StepResult) -> Progress:
         self._plans_in_flight -= 1
-        self._runs_alone = False
         self._stale_plans = max(0, self._stale_plans - 1)
         broken = plan.request_ids[result.not_finite].tolist()
         failed = [request_id for request_id in broken if self._fail(request_id)]
@@ -237,6 +230,9 @@ class Scheduler:
             owners, last = request_ids.repeat(kept), result.tokens[taken][kept.cumsum() - 1]
             table.accept(rows, result.tokens[taken], kept, drafted)
             self.draft_policy.learn(rows, drafted, kept - 1)
+            if result.next_drafts is not None:
+                decoded = np.flatnonzero(live[: plan.num_decodes])
+                self.draft_policy.keep(rows[: len(decoded)], result.next_drafts[decoded], table)
         self.generated_tokens += len(owners)
         stopped = (table.stop_ids[rows, : table.most_stop_ids] == last[:, None]).any(axis=1)
         finished: dict[int, FinishReason] = {}
@@ -275,19 +271,22 @@ class Scheduler:
     def _with_drafts(self, rows: Ints) -> Decodes | None:
         """Nothing is preempted for drafts."""
         table, num_prompts = self._rows, len(self._prefilling)
-        if not (self.draft_policy and len(rows)) or (num_prompts and self.limits.stages > 1):
+        if not (self.draft_policy and len(rows)):
             return None
         left = np.minimum((table.max_length - table.computed)[rows] - 1, self.cache.spec.page_size)
         decodes = self.draft_policy.choose(rows, left - 1, num_prompts, table)
         if decodes.counts is None:
             return None
-        short = rows[table.computed[rows] + decodes.counts > table.room[rows]]
-        return decodes if self._add_pages(short) else None
+        ends = table.computed[rows] + decodes.counts + self.draft_policy.tokens_ahead
+        while len(short := rows[np.minimum(ends, self.limits.max_seq_len) > table.room[rows]]):
+            if not self._add_pages(short):
+                return None
+        return decodes
 
     def _make_room_for_decodes(self) -> Ints | None:
         """The rows that decode this step, or None if what is in flight must land first."""
         table = self._rows
-        while not self._runs_alone:
+        while True:
             rows = np.flatnonzero(table.decoding & (table.computed < table.max_length - 1))
             if self.limits.stages > 1:
                 # The first stage learns a token from the plan, so it must have come back.
@@ -301,7 +300,6 @@ class Scheduler:
             growing = [self._running[key].lease for key in table.request_ids[short].tolist()]
             blocking = (r for r in self._running.values() if self.cache.blocks(r.lease, growing))
             self._preempt(self.policy.to_pause_for_pages(blocking), is_urgent=True)
-        return None
 
     def _add_pages(self, rows: Ints) -> bool:
         growing = [

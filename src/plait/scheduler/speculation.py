@@ -57,16 +57,24 @@ class DraftPolicy:
         self.speculation, self._limits = speculation, limits
         self._max_rows = speculation.max_rows(limits)
         costs = speculation.step_cost, speculation.token_cost
-        # A pipeline's plain steps each take a part of the rows, so their times do not compare.
+        # In a pipeline, the time between two results depends on the steps in the other stages.
         self.costs = DraftCosts(list(self._max_rows), *costs, tries=limits.stages == 1)
         self.always_drafts = False
         """For benchmarks and tests: make every draft, however badly it pays."""
         self._chances = np.zeros(limits.num_rows)
         self._usual_chance = _FIRST_ESTIMATE
         self.drafted = self.accepted = 0
+        self._drafts_ahead = speculation.has_head and limits.stages > 1
+        self.tokens_ahead = (speculation.max_drafts - 1) * self._drafts_ahead
+        """Past a step's own tokens: those whose KV the head writes, to draft for the next."""
+        self._next_drafts = np.zeros((limits.num_rows, speculation.max_drafts), np.int32)
+        self._drafted_after = np.zeros(limits.num_rows, np.intp)
 
     def start(self, row: int) -> None:
-        self._chances[row] = self._usual_chance
+        self._chances[row], self._drafted_after[row] = self._usual_chance, 0
+
+    def keep(self, rows: Ints, next_drafts: Ints, table: Rows) -> None:
+        self._next_drafts[rows], self._drafted_after[rows] = next_drafts, table.known[rows]
 
     def choose(self, rows: Ints, most_drafts: Ints, num_prompts: int, table: Rows) -> Decodes:
         """Each row may have up to its `most_drafts`."""
@@ -81,6 +89,13 @@ class DraftPolicy:
         if not drafts.any():
             return Decodes(rows)
         copies = self._copies(rows, drafts if own.has_head else most_drafts, table)
+        if self._drafts_ahead:
+            for index in np.flatnonzero(self._drafted_after[rows] == table.known[rows]).tolist():
+                if copies[index, -1] < 0:
+                    last = table.tokens_of(rows[index])[-1]
+                    copies[index, -own.width :] = last, *self._next_drafts[rows[index]]
+            # Even with no draft at hand, it takes such a step for the head to make some.
+            return Decodes(rows, drafts * (copies[:, -1] >= 0) + 1, own.width, copies)
         if not own.has_head:
             has_copy = copies[:, -1] >= 0
             drafts = self._share_out(rows, most_drafts * has_copy, spare, context)

@@ -13,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 from plait.bench.layers.costs import Cost, cost_of, tensors_in
 from plait.bench.layers.runner import Forward
 from plait.kernels.interface import Kernels
-from plait.kernels.layout import Layout
 from plait.models.decoder import Decoder
 
 INPUT = "input"
@@ -66,17 +65,15 @@ class _Recorder(TorchFunctionMode):
         self._module = module
 
     def kernel(self, name: str) -> Callable[..., Any]:
-        # Bound now, because a replay of drafts is called after the last block.
         kernel, module = getattr(self._kernels, name), self._module
 
         def call(*args: Any, **kwargs: Any) -> Any:
             self._in_kernel = True
             result = kernel(*args, **kwargs)
             given = [*args, *kwargs.values()]
-            again = any(isinstance(one, Layout) and one.kept is not None for one in given)
-            operation, cost = name + " (replay)" * again, cost_of(name, result, args, kwargs)
+            cost = cost_of(name, result, args, kwargs)
             run = partial(kernel, *args, **kwargs)
-            self.calls.append(Call(module, operation, self._weight(given), True, cost, run))
+            self.calls.append(Call(module, name, self._weight(given), True, cost, run))
             self._in_kernel = False
             return result
 

@@ -81,14 +81,6 @@ def _context(layout: Layout, most: int | None = None) -> tuple[int, int]:
     return int(by_row.sum()), int(seen.sum())
 
 
-def _recurrent_bytes(out: Tensor, states: Tensor, layout: Layout) -> int:
-    """With drafts, the first run writes only outputs and the second only states."""
-    is_replay = layout.kept is not None
-    reads = int(layout.sources.count_nonzero())
-    writes = int(layout.targets.count_nonzero()) if is_replay or layout.width == 1 else 0
-    return (reads + writes) * _each(states) + (0 if is_replay else _bytes(out))
-
-
 def _streaming(out: object, *args: object, **kwargs: object) -> Cost:
     return Cost(_bytes(out, *args, *kwargs.values()))
 
@@ -243,26 +235,16 @@ def _causal_conv(
     x: Tensor,
     taps: Tensor,
     states: Tensor,
+    log: Tensor | None,
     layout: Layout,
     bias: Tensor | None = None,
     silu: bool = True,
 ) -> Cost:
-    return Cost(_bytes(x, taps, bias) + _recurrent_bytes(out, states, layout))
-
-
-def _channel_delta_rule(
-    out: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    gates: tuple[object, ...],
-    states: Tensor,
-    layout: Layout,
-) -> Cost:
-    is_replay = layout.kept is not None
-    inputs = _bytes(None if is_replay else query, key, value, gates)
-    flops = 2 * (3 - is_replay) * len(key) * math.prod(states.shape[1:])
-    return Cost(inputs + _recurrent_bytes(out, states, layout), flops)
+    moved, logged = int(layout.sources.count_nonzero() + layout.targets.count_nonzero()), 0
+    if log is not None and layout.log_spans is not None:
+        moved -= layout.num_stepped - int(layout.log_spans[:, 3].sum())
+        logged = layout.num_decodes * _each(log[0])
+    return Cost(_bytes(out, x, taps, bias) + moved * _each(states) + logged)
 
 
 def _logged_recurrence(products: int) -> Callable[..., Cost]:
@@ -322,7 +304,7 @@ _MODELS: dict[str, Callable[..., Cost]] = {
     "choose_tokens": _choose_tokens,
     "causal_conv": _causal_conv,
     "gated_delta_rule": _logged_recurrence(3),
-    "channel_delta_rule": _channel_delta_rule,
+    "channel_delta_rule": _logged_recurrence(3),
     "selective_scan": _logged_recurrence(2),
     "expert_mlp": _expert_mlp,
 }

@@ -69,7 +69,7 @@ class LayerRunner:
             # Refill for each case: memory that has changed pools holds another dtype's bits.
             self._fill(Kind.PAGE, slots.pages)
             self._fill(Kind.STATE, slots.states)
-            for array in StateLogs(self.decoder, self._arena, case.batch, case.width).logs or ():
+            for array in StateLogs(self.decoder, self._arena, case.batch, case.width).arrays:
                 array.uniform_(-0.1, 0, generator=self._random)
             layout = self._layout(case, slots)
             if case.decodes:
@@ -134,15 +134,11 @@ class LayerRunner:
         if parallel.dp > 1:
             dp_gather = _LoneDpGather(SingleRank(parallel.dp), [len(x)] * parallel.dp)
             dp_gather.others = self._normal((parallel.dp - 1) * len(x), like.shape[1]).to(x.dtype)
-        accepted = layout.for_replay(torch.full_like(layout.targets, case.width))
 
         def forward(kernels: Kernels) -> Tensor:
             comm = SingleRank(parallel.tp)
-            step = Step(kernels, layout, self._sparse, [], comm, dp_gather, tokens)
+            step = Step(kernels, layout, self._sparse, comm, dp_gather, tokens)
             # The stack overwrites its input, and every run must route alike.
-            hidden = self.decoder.stack(x.clone(), step)
-            for replay in step.replays:
-                replay(accepted)
-            return hidden
+            return self.decoder.stack(x.clone(), step)
 
         return forward

@@ -2,7 +2,7 @@
 
 from plait.kernels.gpu.attention import paged_attention
 from plait.kernels.gpu.channel_delta import channel_delta_rule
-from plait.kernels.gpu.conv import causal_conv
+from plait.kernels.gpu.conv import causal_conv, write_back_inputs
 from plait.kernels.gpu.delta import gated_delta_rule
 from plait.kernels.gpu.experts import expert_mlp
 from plait.kernels.gpu.floors import raise_floors
@@ -47,4 +47,5 @@ __all__ = [
     "selective_scan",
     "silu_gate",
     "write_back",
+    "write_back_inputs",
 ]

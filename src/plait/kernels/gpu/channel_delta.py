@@ -5,14 +5,28 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from plait.kernels.gpu.channel_step import step_decodes
 from plait.kernels.gpu.delta import Prepared, invert, log_decay_of, scan_pieces
+from plait.kernels.gpu.log_step import step_with_log
 from plait.kernels.gpu.matmul import dot
-from plait.kernels.interface import DeltaGates
+from plait.kernels.interface import DeltaGates, StateLog
 from plait.kernels.layout import PIECE_TOKENS, Layout
 
 # Key channels that `_prepare` takes at a time. More would not fit in its registers.
 _SLICE = 32
+
+
+@triton.jit
+def _gates(gates, strides, token, live, head, SIZES: tl.constexpr):
+    decay, write, rate, bias = gates
+    ks = tl.arange(0, SIZES.columns)[None, :]
+    at, real = head * SIZES.key_size + ks, ks < SIZES.key_size
+    raw = tl.load(decay + token * strides[0] + at, live & real, 0.0)
+    strength = tl.load(write + token * strides[1] + head, live, 0.0)
+    return (
+        log_decay_of(raw, tl.load(rate + head), tl.load(bias + at, real, 0.0)),
+        tl.sigmoid(strength.to(tl.float32)),
+        tl.cast(0.0, tl.float32),
+    )
 
 
 @triton.jit
@@ -101,11 +115,12 @@ def _prepare(
 
 
 def channel_delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, gates: DeltaGates, states: Tensor, layout: Layout
-) -> Tensor:
+    query: Tensor, key: Tensor, value: Tensor, gates: DeltaGates, states: Tensor, log: StateLog,
+    layout: Layout,
+) -> Tensor:  # fmt: skip
     assert gates.decay.shape == key.shape and gates.decay[0].is_contiguous()
-    decay_stride, write_stride = gates.decay.stride(0), gates.write.stride(0)
-    out = step_decodes(query, key, value, gates, states, layout)
+    strides = gates.decay.stride(0), gates.write.stride(0)
+    out = step_with_log((_gates, True), query, key, value, gates, strides, states, log, layout)
     if layout.num_prefills:
         (_, heads, key_size), num_pieces = key.shape, len(layout.pieces)
         prepared, wide = Prepared.empty(value, layout), value.dtype == torch.float32
@@ -113,7 +128,7 @@ def channel_delta_rule(
         kept = key.new_empty(num_pieces, heads, key_size, dtype=torch.float32)
         _prepare[(num_pieces * heads,)](
             query, key, *gates, *prepared, queries, reading_keys, writing_keys, kept, layout.pieces,
-            value.stride(0), decay_stride, write_stride, heads, key_size, _SLICE, PIECE_TOKENS,
+            value.stride(0), *strides, heads, key_size, _SLICE, PIECE_TOKENS,
             num_warps=16 if wide else 4, num_stages=1,
         )  # fmt: skip
         channels = writing_keys, kept

@@ -9,6 +9,8 @@ from plait.kernels.gpu.recurrence import own_tokens
 from plait.kernels.layout import PIECE_TOKENS, Layout
 
 _BLOCK_TOKENS = 8
+# With one warp to a program no two warps hold the same channel, so in-place writes are safe.
+_BLOCK = 256
 
 
 @triton.jit
@@ -57,10 +59,25 @@ def _output(window, weights, STEP: tl.constexpr, KEPT: tl.constexpr, SILU: tl.co
 
 
 @triton.jit
+def _latest(
+    state, log, base, count, live, CHANNELS: tl.constexpr, KEPT: tl.constexpr, RING: tl.constexpr
+):
+    """The state after `count` logged inputs, which follow position `base`."""
+    window = ()
+    for row in tl.static_range(KEPT):
+        cells = state + (count + row) * CHANNELS
+        if log is not None:
+            logged = log + (base + count + row - KEPT) % RING * CHANNELS
+            cells = tl.where(count + row < KEPT, cells, logged)
+        window = window + (tl.load(cells, live, other=0.0),)  # noqa: RUF005
+    return window
+
+
+@triton.jit
 def _decode(
-    x, taps, bias, states, out, sources, targets, offsets, counts, x_stride, state_stride,
+    x, taps, bias, states, log, out, sources, targets, offsets, spans, x_stride, state_stride,
     CHANNELS: tl.constexpr, KEPT: tl.constexpr, SILU: tl.constexpr, BLOCK: tl.constexpr,
-    WIDTH: tl.constexpr,
+    WIDTH: tl.constexpr, RING: tl.constexpr,
 ):  # fmt: skip
     let_next_start()
     sequence = tl.program_id(0).to(tl.int64)
@@ -68,35 +85,48 @@ def _decode(
     live = channels < CHANNELS
     source, target = tl.load(sources + sequence), tl.load(targets + sequence)
     first, count = own_tokens(offsets, sequence)
-    if offsets is not None:  # noqa: SIM102 (only this test is made when compiling)
+    base, behind = 0, 0
+    if log is not None:
+        span = spans + 4 * sequence
+        base, behind, is_due = tl.load(span + 1), tl.load(span + 2), tl.load(span + 3) != 0
+        log += tl.load(span).to(tl.int64) * RING * CHANNELS + channels
         if target == 0:
             await_inputs()
-            for step in range(count if counts is None else 0):
+            for step in range(count):
                 tl.store(out + (first + step) * CHANNELS + channels, 0.0, live)
             return
     history = states + source.to(tl.int64) * state_stride + channels
     state = states + target.to(tl.int64) * state_stride + channels
-    window = ()
-    if counts is None:
-        weights = _load_weights(taps, bias, channels, live, CHANNELS, KEPT)
-    for row in tl.static_range(KEPT):
-        older = tl.load(history + row * CHANNELS, live & (source > 0), other=0.0)
-        window = window + (older,)  # noqa: RUF005
+    weights = _load_weights(taps, bias, channels, live, CHANNELS, KEPT)
+    window = _latest(history, log, base, behind, live & (source > 0), CHANNELS, KEPT, RING)
     await_inputs()
     for step in tl.static_range(WIDTH):
         newer = tl.load(x + (first + step) * x_stride + channels, live & (step < count))
         window = window + (newer,)  # noqa: RUF005
-    if counts is None:
-        for step in tl.static_range(WIDTH):
-            at = (first + step) * CHANNELS + channels
-            tl.store(out + at, _output(window, weights, step, KEPT, SILU), live & (step < count))
-    if offsets is None or counts is not None:
-        kept = 1 if counts is None else tl.load(counts + sequence)
-        for row in tl.static_range(KEPT):
-            latest = window[row + 1]
-            for step in tl.static_range(1, WIDTH):
-                latest = tl.where(kept > step, window[row + 1 + step], latest)
-            tl.store(state + row * CHANNELS, latest, live)
+    for step in tl.static_range(WIDTH):
+        at, inside = (first + step) * CHANNELS + channels, live & (step < count)
+        tl.store(out + at, _output(window, weights, step, KEPT, SILU), inside)
+        if log is not None:
+            tl.store(log + (base + behind + step) % RING * CHANNELS, window[KEPT + step], inside)
+    for row in tl.static_range(KEPT):
+        if log is None:
+            tl.store(state + row * CHANNELS, window[row + 1], live)
+        else:
+            tl.store(state + row * CHANNELS, window[row], live & is_due)
+
+
+@triton.jit(do_not_specialize=["row", "length", "num_rows"])
+def _write_back(
+    slot, offsets, logs, bases, row, length, num_rows,
+    CHANNELS: tl.constexpr, KEPT: tl.constexpr, BLOCK: tl.constexpr, RING: tl.constexpr,
+):  # fmt: skip
+    layer, base = tl.program_id(0).to(tl.int64), tl.load(bases + row)
+    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    live, state = channels < CHANNELS, slot + tl.load(offsets + layer) + channels
+    log = logs + (layer * num_rows + row) * RING * CHANNELS + channels
+    window = _latest(state, log, base, length - base, live, CHANNELS, KEPT, RING)
+    for index in tl.static_range(KEPT):
+        tl.store(state + index * CHANNELS, window[index], live)
 
 
 @triton.jit(do_not_specialize=["num_stepped"])
@@ -159,27 +189,36 @@ def causal_conv(
     x: Tensor,
     taps: Tensor,
     states: Tensor,
+    log: Tensor | None,
     layout: Layout,
     bias: Tensor | None = None,
     silu: bool = True,
 ) -> Tensor:
     out, (_, kept, channels) = x.new_empty(x.shape), states.shape
     shape = x.stride(0), states.stride(0), channels, kept
-    # With one warp to a program no two warps hold the same channel, so in-place writes are safe.
-    block = 256
-    blocks = triton.cdiv(channels, block)
+    blocks = triton.cdiv(channels, _BLOCK)
     if layout.num_decodes:
+        spans, ring = (None, 0) if log is None else (layout.log_spans, log.shape[1])
         _decode[layout.num_stepped, blocks](
-            x, taps, bias, states, out, layout.sources, layout.targets, layout.decode_offsets,
-            layout.kept, *shape, silu, block, layout.width, num_warps=1, **early(),
+            x, taps, bias, states, log, out, layout.sources, layout.targets, layout.decode_offsets,
+            spans, *shape, silu, _BLOCK, layout.width, ring, num_warps=1, **early(),
         )  # fmt: skip
     if layout.num_prefills:
         _prefill[blocks, PIECE_TOKENS // _BLOCK_TOKENS, len(layout.pieces)](
             x, taps, bias, states, out, layout.sources, layout.token_offsets, layout.pieces,
-            layout.num_stepped, *shape, silu, _BLOCK_TOKENS, block, num_warps=1,
+            layout.num_stepped, *shape, silu, _BLOCK_TOKENS, _BLOCK, num_warps=1,
         )  # fmt: skip
         _finish_prefill[layout.num_prefills, blocks](
             x, states, layout.sources, layout.targets, layout.token_offsets, layout.num_stepped,
-            *shape, block, num_warps=1,
+            *shape, _BLOCK, num_warps=1,
         )  # fmt: skip
     return out
+
+
+def write_back_inputs(
+    slot: Tensor, offsets: Tensor, logs: Tensor, bases: Tensor, row: int, length: int, kept: int
+) -> None:
+    layers, num_rows, ring, channels = logs.shape
+    _write_back[layers, triton.cdiv(channels, _BLOCK)](
+        slot, offsets, logs, bases, row, length, num_rows, channels, kept, _BLOCK, ring, num_warps=1
+    )

@@ -32,7 +32,7 @@ def log_decay_of(decay, rate, bias):
 
 
 @triton.jit
-def _gates(gates, gate_stride, tokens, live, head):
+def _gates(gates, gate_stride, tokens, live, head, SIZES: tl.constexpr):
     decay, write, rate, bias = gates
     at = tokens * gate_stride + head
     raw, strength = tl.load(decay + at, live, 0.0), tl.load(write + at, live, 0.0)
@@ -80,7 +80,9 @@ def _prepare(
     k = tl.load(key + key_at, live[:, None] & (ks < KEY), other=0.0)
     q_scale = tl.rsqrt(tl.sum(q.to(tl.float32) * q.to(tl.float32), 1) + 1e-6) * KEY**-0.5
     k_scale = tl.rsqrt(tl.sum(k.to(tl.float32) * k.to(tl.float32), 1) + 1e-6)
-    log_decay, strength, _ = _gates((decay, write, rate, bias), gate_stride, tokens, live, head)
+    log_decay, strength, _ = _gates(
+        (decay, write, rate, bias), gate_stride, tokens, live, head, None
+    )
     elapsed = tl.cumsum(log_decay, 0)
 
     i, j = steps[:, None], steps[None, :]

@@ -25,7 +25,7 @@ _PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; // $0")
 def pays(sizes: Sizes, value: Tensor, layout: Layout) -> bool:
     items = layout.num_stepped * layout.width * sizes.heads * sizes.value_size * sizes.key_size
     # float32 products run without tensor cores, and wider keys would not fit in the registers.
-    suits = value.itemsize == 2 and sizes.columns <= 128
+    suits = value.itemsize == 2 and sizes.columns <= 128 and sizes.decays == 1
     return suits and items >= _LEAST_ITEMS * current_gpu().processors
 
 
@@ -37,16 +37,16 @@ def _tokens(ring):
 @triton.jit
 def _read_keys(log, base, count, steps, SIZES: tl.constexpr):
     """Keys [steps, size], log decays and weights, all zero outside the log; and its whole decay."""
-    keys, _, gates = log
+    keys, _, decays, weights = log
     places, live = (base + steps + SIZES.ring) % SIZES.ring, (steps >= 0) & (steps < count)
     ks = tl.arange(0, SIZES.columns)[None, :]
     return (
         tl.load(
             keys + places[:, None] * SIZES.key_size + ks, live[:, None] & (ks < SIZES.key_size), 0.0
         ),
-        tl.load(gates + places, live, 0.0),
-        tl.load(gates + SIZES.ring + places, live, 0.0),
-        tl.load(gates + (base + count + SIZES.ring - 1) % SIZES.ring, count > 0, 0.0),
+        tl.load(decays + places, live, 0.0),
+        tl.load(weights + places, live, 0.0),
+        tl.load(decays + (base + count + SIZES.ring - 1) % SIZES.ring, count > 0, 0.0),
     )
 
 
@@ -122,7 +122,7 @@ def step(
 
     steps, is_key, is_new = at % WIDTH, at < WIDTH, at < count
     live, tokens = (at < 2 * WIDTH) & (steps < count), first + steps
-    log_decay, strength, skip = GATES(gates, gate_stride, tokens, live, head)
+    log_decay, strength, skip = GATES(gates, gate_stride, tokens, live, head, SIZES)
     starts = tl.where(is_key, key, query) + tokens * token_stride + head // (HEADS // GROUPS) * KEY
     probes = tl.load(starts[:, None] + ks, live[:, None] & (ks < KEY), 0.0)
     i, j = at[:, None], at[None, :]
@@ -144,7 +144,7 @@ def step(
     scales, places = (scales * tl.exp(elapsed))[None, :], (base + behind + steps) % SIZES.ring
     if tl.program_id(0) == 0:
         tl.store(log[2] + places, tl.where(is_due, log_decay, elapsed), is_new)
-        tl.store(log[2] + SIZES.ring + places, weights, is_new)
+        tl.store(log[3] + places, weights, is_new)
         in_key = (is_new & (head % (HEADS // GROUPS) == 0))[:, None] & (ks < KEY)
         tl.store(log[0] + places[:, None] * KEY + ks, probes, in_key)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from plait.kernels.gpu import log_products
 from plait.kernels.gpu.overlap import await_inputs, early, let_next_start
 from plait.kernels.gpu.recurrence import own_tokens
-from plait.kernels.gpu.state_log import caught_up, own_log, own_tile, sizes_of
+from plait.kernels.gpu.state_log import caught_up, decay_cells, own_log, own_tile, sizes_of
 from plait.kernels.interface import StateLog
 from plait.kernels.layout import Layout
 
@@ -58,24 +58,26 @@ def _step(
     at = head // each * SIZES.key_size
     inputs = query + at, key + at, value + head * SIZES.value_size, token_stride
     coming = _load_token(inputs, first, True, ks, vs, SIZES)
-    coming_gates = GATES(gates, gate_stride, first, True, head)
+    coming_gates = GATES(gates, gate_stride, first, True, head, SIZES)
     if is_due:
         tl.store(cells, state, inside)
-        elapsed = 0.0
+        elapsed = tl.zeros_like(elapsed)
     for step in range(count):
         q, k, v = coming
         log_decay, strength, skip = coming_gates
         if WIDTH > 1:
             coming = _load_token(inputs, first + step + 1, step + 1 < count, ks, vs, SIZES)
-            coming_gates = GATES(gates, gate_stride, first + step + 1, step + 1 < count, head)
+            coming_gates = GATES(
+                gates, gate_stride, first + step + 1, step + 1 < count, head, SIZES
+            )
         wide_q, wide_k, kept = q.to(tl.float32), k.to(tl.float32), tl.exp(log_decay)
         if DELTA:
             weight = tl.rsqrt(tl.sum(wide_k * wide_k) + 1e-6)
             scale = tl.rsqrt(tl.sum(wide_q * wide_q) + 1e-6) * SIZES.key_size**-0.5
-            written = strength * (v.to(tl.float32) - kept * weight * tl.sum(state * wide_k, 1))
+            written = strength * (v.to(tl.float32) - weight * tl.sum(state * (kept * wide_k), 1))
         else:
             weight, scale, written = strength, 1.0, v.to(tl.float32)
-        read = kept * tl.sum(state * wide_q, 1) + written * (weight * tl.sum(wide_q * wide_k))
+        read = tl.sum(state * (kept * wide_q), 1) + written * (weight * tl.sum(wide_q * wide_k))
         tl.store(
             outputs + step * SIZES.heads * SIZES.value_size, read * scale + skip * written, real
         )
@@ -83,8 +85,9 @@ def _step(
         elapsed += log_decay
         tl.store(log[1] + place * SIZES.value_size + vs, written, real)
         if tl.program_id(0) == 0:
-            tl.store(log[2] + place, elapsed)
-            tl.store(log[2] + SIZES.ring + place, weight)
+            decays, exist = decay_cells(log, place, step < count, ks, SIZES)
+            tl.store(decays, elapsed, exist)
+            tl.store(log[3] + place, weight)
             tl.store(
                 log[0] + place * SIZES.key_size + ks, k, (head % each == 0) & (ks < SIZES.key_size)
             )
@@ -98,7 +101,7 @@ def step_with_log(
     key: Tensor,
     value: Tensor,
     gates: tuple[Tensor | float, ...],
-    gate_stride: int,
+    gate_stride: int | tuple[int, int],
     states: Tensor,
     log: StateLog,
     layout: Layout,

@@ -28,7 +28,7 @@ def _time_step(time, bias, min_step, max_step):
 
 
 @triton.jit
-def _gates(gates, time_stride, tokens, live, head):
+def _gates(gates, time_stride, tokens, live, head, SIZES: tl.constexpr):
     time, rate, bias, skip, min_step, max_step = gates
     times = tl.load(time + tokens * time_stride + head, live, 0.0)
     step = tl.where(live, _time_step(times, tl.load(bias + head), min_step, max_step), 0.0)

@@ -20,6 +20,8 @@ class Sizes(NamedTuple):
     heads: int
     key_size: int
     value_size: int
+    decays: int
+    """Of a token's head: one, or one for each key channel."""
     ring: int
     columns: int
     rows: int
@@ -57,12 +59,23 @@ def open_logs(bases: Tensor, rows: Tensor, starts: Tensor, room: int, layout: La
 
 @triton.jit
 def own_log(log, row, head, SIZES: tl.constexpr):
-    keys, values, gates = log
+    keys, values, decays, weights = log
     keys += (
         (row * SIZES.groups + head // (SIZES.heads // SIZES.groups)) * SIZES.ring * SIZES.key_size
     )
     own = (row * SIZES.heads + head) * SIZES.ring
-    return keys, values + own * SIZES.value_size, gates + 2 * own
+    return keys, values + own * SIZES.value_size, decays + own * SIZES.decays, weights + own
+
+
+@triton.jit
+def decay_cells(log, place, live, ks, SIZES: tl.constexpr):
+    """An entry's log decays, and which of those exist."""
+    # Triton compiles what follows an early return too, so each case needs its own branch.
+    if SIZES.decays > 1:
+        cells, exist = log[2] + place * SIZES.decays + ks, live & (ks < SIZES.decays)
+    else:
+        cells, exist = log[2] + place, live
+    return cells, exist
 
 
 @triton.jit
@@ -77,15 +90,19 @@ def own_tile(state, head, SIZES: tl.constexpr):
 @triton.jit
 def caught_up(stored, log, base, count, ks, vs, SIZES: tl.constexpr, MOST: tl.constexpr):
     """The state after the logged tokens, and their log decay. All loads come before any wait."""
-    keys, values, gates = log
-    total = tl.load(gates + (base + count + SIZES.ring - 1) % SIZES.ring, count > 0, 0.0)
+    keys, values, _, weights = log
+    cells, exist = decay_cells(
+        log, (base + count + SIZES.ring - 1) % SIZES.ring, count > 0, ks, SIZES
+    )
+    total = tl.load(cells, exist, 0.0)
     entries, at = (), base % SIZES.ring
     for step in tl.static_range(MOST):
         key = tl.load(keys + at * SIZES.key_size + ks, (step < count) & (ks < SIZES.key_size), 0.0)
         value = tl.load(
             values + at * SIZES.value_size + vs, (step < count) & (vs < SIZES.value_size), 0.0
         )
-        gate = tl.load(gates + at, step < count), tl.load(gates + SIZES.ring + at, step < count)
+        cells, exist = decay_cells(log, at, step < count, ks, SIZES)
+        gate = tl.load(cells, exist, 0.0), tl.load(weights + at, step < count)
         # Triton has no `*` for tuples.
         entries = entries + ((key, value, gate),)  # noqa: RUF005
         at = tl.where(at == SIZES.ring - 1, 0, at + 1)
@@ -93,8 +110,8 @@ def caught_up(stored, log, base, count, ks, vs, SIZES: tl.constexpr, MOST: tl.co
     for step in tl.static_range(MOST):
         if step < count:
             key, value, gate = entries[step]
-            written = value.to(tl.float32) * (gate[1] * tl.exp(total - gate[0]))
-            state += written[:, None] * key.to(tl.float32)
+            faded = key.to(tl.float32) * (gate[1] * tl.exp(total - gate[0]))
+            state += value.to(tl.float32)[:, None] * faded
     return state, total
 
 
@@ -107,7 +124,7 @@ def sizes_of(log: StateLog, count: int) -> Sizes:
     )
     is_few = items <= _FEW_ITEMS * _FEW_PROGRAMS_EACH * current_gpu().processors
     rows = max(1, (_FEW_ITEMS if is_few else _ITEMS) // max(128, columns))
-    return Sizes(groups, heads, key_size, value_size, ring, columns, rows)
+    return Sizes(groups, heads, key_size, value_size, log.decays.shape[-1], ring, columns, rows)
 
 
 @triton.jit(do_not_specialize=["row", "length", "num_rows"])

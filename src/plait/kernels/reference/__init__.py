@@ -17,7 +17,7 @@ from plait.kernels.reference.recurrent import (
     selective_scan,
 )
 from plait.kernels.reference.sampling import pick_tokens, raise_floors
-from plait.kernels.reference.state_log import open_logs, write_back
+from plait.kernels.reference.state_log import open_logs, write_back, write_back_inputs
 from plait.kernels.reference.streams import embed_ngrams, gate_ngrams, mix_streams, norm_streams
 
 __all__ = [
@@ -47,4 +47,5 @@ __all__ = [
     "selective_scan",
     "silu_gate",
     "write_back",
+    "write_back_inputs",
 ]

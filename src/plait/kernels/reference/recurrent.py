@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from plait.kernels.interface import DeltaGates, ScanGates, StateLog
 from plait.kernels.layout import Layout
-from plait.kernels.reference.state_log import catch_up
+from plait.kernels.reference.state_log import catch_up, latest_inputs
 
 
 def _read(states: Tensor, layout: Layout) -> Tensor:
@@ -32,19 +32,27 @@ def causal_conv(
     x: Tensor,
     taps: Tensor,
     states: Tensor,
+    log: Tensor | None,
     layout: Layout,
     bias: Tensor | None = None,
     silu: bool = True,
 ) -> Tensor:
     out, kept, decodes = x.new_empty(x.shape), len(taps) - 1, layout.num_stepped
     history = _read(states, layout)
-    for going, tokens, ending in layout.decode_steps:
+    if log is not None and layout.log_spans is not None:
+        rows, bases, counts, is_due = layout.log_spans.unbind(1)
+        live, (due,) = layout.targets[:decodes] != 0, torch.where(is_due)
+        history[:decodes] = latest_inputs(history[:decodes], log, rows * live, bases, counts)
+        states[layout.targets[due]] = history[due]
+    for index, (going, tokens) in enumerate(layout.decode_steps):
         window = torch.cat([history[going], x[tokens, None]], dim=1)
-        out[tokens], history[going] = (
-            _convolve(window, taps, bias, silu)[:, 0].to(x.dtype),
-            window[:, 1:],
-        )
-        states[layout.targets[ending]] = history[ending]
+        out[tokens] = _convolve(window, taps, bias, silu)[:, 0].to(x.dtype)
+        history[going] = window[:, 1:]
+        if log is None:
+            states[layout.targets[going]] = window[:, 1:]
+        else:
+            own, at = live[going], (bases + counts + index)[going] % log.shape[1]
+            log[rows[going][own], at[own]] = x[tokens][own]
     for prefill, before in zip(layout.prefills, history[decodes:], strict=False):
         window = torch.cat([before, x[prefill.tokens]])
         out[prefill.tokens] = _convolve(window, taps, bias, silu)
@@ -78,7 +86,8 @@ def _delta_inputs(
     )
 
 
-def gated_delta_rule(
+def _delta_rule(
+    run_piece: Callable[..., Tensor],
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -92,30 +101,28 @@ def gated_delta_rule(
 
     def step(state: Tensor, tokens: Tensor | slice) -> tuple[Tensor, ...]:
         query, unit_key, value, log_decay, write = (x[tokens] for x in inputs)
-        correction = write * (value - log_decay.exp() * _recall(state, unit_key))
+        correction = _correction(state, unit_key, value, log_decay, write)
         out[tokens] = _scan_step(state, query, unit_key, correction, log_decay)
         weights = _inverse_length(key[tokens]).repeat_interleave(each, 1)
-        return key[tokens], correction, log_decay[..., 0], weights[..., 0]
+        return key[tokens], correction, log_decay, weights[..., 0]
 
     _decode_with_log(step, before, states, log, layout)
-    _prefill(_delta_piece, inputs, out, before, states, layout)
+    _prefill(run_piece, inputs, out, before, states, layout)
     return out.to(value.dtype)
+
+
+def gated_delta_rule(
+    query: Tensor, key: Tensor, value: Tensor, gates: DeltaGates, states: Tensor, log: StateLog,
+    layout: Layout,
+) -> Tensor:  # fmt: skip
+    return _delta_rule(_delta_piece, query, key, value, gates, states, log, layout)
 
 
 def channel_delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, gates: DeltaGates, states: Tensor, layout: Layout
-) -> Tensor:
-    inputs, before = _delta_inputs(query, key, value, gates), _read(states, layout).float()
-    out = _outputs(value)
-    for going, tokens, ending in layout.decode_steps:
-        state = before[going]
-        out[tokens] = _channel_step(state, *(x[tokens] for x in inputs))
-        if layout.decode_offsets is not None:
-            # Rounded as it would be between two steps.
-            before[going] = state.to(states.dtype).float()
-        states[layout.targets[ending]] = before[ending].to(states.dtype)
-    _prefill(_channel_piece, inputs, out, before, states, layout)
-    return out.to(value.dtype)
+    query: Tensor, key: Tensor, value: Tensor, gates: DeltaGates, states: Tensor, log: StateLog,
+    layout: Layout,
+) -> Tensor:  # fmt: skip
+    return _delta_rule(_channel_piece, query, key, value, gates, states, log, layout)
 
 
 def selective_scan(
@@ -136,7 +143,7 @@ def selective_scan(
 
     def step(state: Tensor, tokens: Tensor | slice) -> tuple[Tensor, ...]:
         out[tokens] = _scan_step(state, *(x[tokens] for x in inputs))
-        return key[tokens], value[tokens], log_decay[tokens], time[tokens]
+        return key[tokens], value[tokens], log_decay[tokens, :, None], time[tokens]
 
     _decode_with_log(step, before, states, log, layout)
     _prefill(_scan_piece, inputs, out, before, states, layout)
@@ -163,7 +170,7 @@ def _decode_with_log(
     elapsed = catch_up(before, log, rows * live, bases, counts)
     (due,) = torch.where(is_due)
     states[layout.targets[due]], elapsed[due] = before[due].to(states.dtype), 0
-    for index, (going, tokens, _) in enumerate(layout.decode_steps):
+    for index, (going, tokens) in enumerate(layout.decode_steps):
         keys, values, log_decay, weights = step(state := before[going], tokens)
         if layout.decode_offsets is not None:
             before[going] = state
@@ -171,7 +178,7 @@ def _decode_with_log(
         own = live[going]
         row, at = rows[going][own], (bases + counts + index)[going][own] % log.keys.shape[2]
         log.keys[row, :, at], log.values[row, :, at] = keys[own], values[own].to(keys.dtype)
-        log.gates[row, :, :, at] = torch.stack([elapsed[going], weights], 2)[own]
+        log.decays[row, :, at], log.weights[row, :, at] = elapsed[going][own], weights[own]
 
 
 def _prefill(
@@ -201,23 +208,24 @@ def _scan_step(
     state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor
 ) -> Tensor:
     """One token for each of a batch of states, which are updated in place."""
-    state.mul_(log_decay.exp()[..., None]).addcmul_(value[..., None], key[..., None, :])
+    state.mul_(log_decay.exp()[..., None, :]).addcmul_(value[..., None], key[..., None, :])
     return _recall(state, query)
 
 
-def _channel_step(
-    state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, write: Tensor
+def _correction(
+    state: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, write: Tensor
 ) -> Tensor:
-    """The delta rule's step, with a decay for each of the state's columns."""
-    state.mul_(log_decay.exp()[..., None, :])
-    correction = write * (value - _recall(state, key))
-    return _recall(state.addcmul_(correction[..., None], key[..., None, :]), query)
+    """The delta rule writes only what the decayed state does not already recall."""
+    return write * (value - _recall(state, key * log_decay.exp()))
 
 
 def _channel_piece(state: Tensor, *inputs: Tensor) -> Tensor:
     """Token by token: the closed form needs a decay for each pair of tokens and each channel."""
-    tokens = zip(*(x.unbind(1) for x in inputs), strict=True)
-    return torch.stack([_channel_step(state, *token) for token in tokens], dim=1)
+    outputs = []
+    for query, key, value, log_decay, write in zip(*(x.unbind(1) for x in inputs), strict=True):
+        correction = _correction(state, key, value, log_decay, write)
+        outputs.append(_scan_step(state, query, key, correction, log_decay))
+    return torch.stack(outputs, dim=1)
 
 
 def _decay_between(elapsed: Tensor) -> Tensor:

@@ -17,19 +17,28 @@ def open_logs(bases: Tensor, rows: Tensor, starts: Tensor, room: int, layout: La
 
 
 def catch_up(states: Tensor, log: StateLog, rows: Tensor, bases: Tensor, counts: Tensor) -> Tensor:
-    """Advance float32 `states` in place. Returns their log decays, as [states, heads]."""
+    """Advance float32 `states` in place. Returns their log decays: [states, heads, 1 or size]."""
     ring, heads = log.keys.shape[2], states.shape[1]
-    steps = (torch.arange(ring, device=states.device) - bases[:, None]) % ring
-    live = (steps < counts[:, None])[:, None]
-    keys, values = (one[rows].float().where(live[..., None], 0) for one in log[:2])
-    elapsed, weights = log.gates[rows].where(live[:, :, None], 0).unbind(2)
-    total = elapsed.where((steps == counts[:, None] - 1)[:, None], 0).sum(2, keepdim=True)
-    values *= (weights * (total - elapsed).clamp(max=0).exp())[..., None]
+    steps = ((torch.arange(ring, device=states.device) - bases[:, None]) % ring)[:, None, :, None]
+    counts = counts[:, None, None, None]
+    entries = *log[:3], log.weights[..., None]
+    keys, values, elapsed, weights = (one[rows].float().where(steps < counts, 0) for one in entries)
+    total = elapsed.where(steps == counts - 1, 0).sum(2, keepdim=True)
     keys = keys.repeat_interleave(heads // keys.shape[1], 1)
-    states.mul_(total.exp()[..., None]).flatten(0, 1).baddbmm_(
-        values.flatten(0, 1).mT, keys.flatten(0, 1)
-    )
-    return total[..., 0]
+    keys *= weights * (total - elapsed).clamp(max=0).exp()
+    states.mul_(total.exp()).flatten(0, 1).baddbmm_(values.flatten(0, 1).mT, keys.flatten(0, 1))
+    return total[:, :, 0]
+
+
+def latest_inputs(
+    states: Tensor, log: Tensor, rows: Tensor, bases: Tensor, counts: Tensor
+) -> Tensor:
+    """`catch_up` for convolutions, but not in place."""
+    kept, each = states.shape[1], torch.arange(len(states), device=states.device)[:, None]
+    # From the first of the stored inputs.
+    places = counts[:, None] + torch.arange(kept, device=states.device)
+    logged = log[rows[:, None], (bases[:, None] + places - kept) % log.shape[1]]
+    return logged.where((places >= kept)[..., None], states[each, places.clamp(max=kept - 1)])
 
 
 def write_back(
@@ -41,5 +50,16 @@ def write_back(
     states, base = torch.stack(stored).float(), bases[row].expand(layers)
     own = StateLog._make(one[:, row] for one in logs)
     catch_up(states, own, torch.arange(layers, device=slot.device), base, length - base)
+    for into, state in zip(stored, states, strict=True):
+        into.copy_(state)
+
+
+def write_back_inputs(
+    slot: Tensor, offsets: Tensor, logs: Tensor, bases: Tensor, row: int, length: int, kept: int
+) -> None:
+    layers, channels = len(logs), logs.shape[-1]
+    stored = [slot[at:][: kept * channels].view(kept, channels) for at in offsets.tolist()]
+    base, each = bases[row].expand(layers), torch.arange(layers, device=slot.device)
+    states = latest_inputs(torch.stack(stored), logs[:, row], each, base, length - base)
     for into, state in zip(stored, states, strict=True):
         into.copy_(state)
