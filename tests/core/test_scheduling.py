@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from plait.cache import CacheArray, CacheManager, CacheSpec, Copy, Kind
+from plait.cache import CacheArray, CacheManager, CacheSpec, Copy, Kind, Policy
 from plait.cache.boundaries import Boundaries
 from plait.cache.memory import choose_chunk_bytes
 from plait.scheduler.request import Request, Sampling
@@ -145,15 +145,38 @@ def test_a_prompt_that_was_abandoned_midway_gets_further_next_time(arrays):
 
 
 @both_kinds
-def test_so_does_a_chat_though_no_other_may_resume_inside_its_message(arrays):
-    engine, chat = HashedEngine(arrays, batch_tokens=50), Boundaries(open_from=299)
-    request_id = send(engine, text(300), boundaries=chat)
-    engine.step(), engine.step()
-    engine.abort(request_id)
-    engine.finish()
-    other = np.array(text(300)[:150] + text(150, 1), np.int32)
-    assert engine.cache.match(other) == 100 > engine.cache.match(other, "", chat)
-    assert hit(engine, text(300), boundaries=chat) == 100
+def test_so_does_a_chat_on_every_try_though_none_resumes_inside_a_block(arrays):
+    engine, hits = HashedEngine(arrays, batch_tokens=50), []
+    for seed in range(6):
+        prompt, chat = text(900) + text(10, seed), Boundaries(open_from=909)
+        hits.append(engine.cache.match(np.array(prompt, np.int32), "", chat))
+        request_id = send(engine, prompt, boundaries=chat)
+        engine.step(), engine.step()
+        engine.abort(request_id)
+        engine.finish()
+    assert hits == [tries * (128 if STATE in arrays else 64) for tries in range(6)]
+
+
+def test_a_catch_up_goes_on_only_for_a_chat_that_may_resume_at_its_end():
+    for boundaries, is_kept in ((Boundaries(), True), (Boundaries(open_from=99), False)):
+        engine, prompt = HashedEngine(), text(70)
+        first = send(engine, prompt, 20)
+        while len(engine.replies[first]) < 4:
+            engine.step()
+        known = prompt + engine.replies[first][:2]
+        engine.scheduler.cut_short(first, 73)
+        del engine.open[first]
+        send(engine, known + text(28, 1), boundaries=boundaries)
+        engine.finish()
+        assert (engine.cache.match(np.array([*known, 0], np.int32)) == 72) == is_kept
+
+
+def test_an_offset_from_the_end_opens_only_its_own_places_in_a_chat():
+    engine = HashedEngine(policy=Policy(snapshot_offsets=(-8,)))
+    hit(engine, text(100), boundaries=Boundaries(open_from=99))
+    later = np.array(text(100)[:95] + text(60, 1), np.int32)
+    found = [engine.cache.match(later, "", Boundaries(frozenset([at]), 154)) for at in (99, 120)]
+    assert found == [92, 0]
 
 
 def test_without_state_a_latecomer_waits_for_a_leader_that_is_past_the_fork():

@@ -178,3 +178,35 @@ def test_a_template_of_another_style_that_keeps_its_history(tmp_path):
 def test_a_template_that_refuses_the_probe_still_works(tmp_path):
     template = "{{ raise_exception('one only') if messages[1:] else 'say ' + messages[0].content }}"
     assert offsets_with(template, [said("user", "a")], tmp_path) == ["say "]
+
+
+def each_message(message, opening):
+    return (
+        "{% for m in messages %}"
+        + message
+        + "{% endfor %}{% if add_generation_prompt %}"
+        + opening
+        + "{% endif %}"
+    )
+
+
+CHATML = each_message("<|im_start|>{{m.role}}\n{{m.content}}<|im_end|>\n", HEADER)
+OWN_TEMPLATES = {
+    "plain text": each_message("{{m.role|capitalize}}: {{m.content}}\n\n", "Assistant:"),
+    "keeps its history": CHATML,
+    "needs a system": "{{raise_exception('no') if messages[0].role != 'system'}}" + CHATML,
+}
+
+
+@pytest.mark.parametrize("template", OWN_TEMPLATES.values(), ids=OWN_TEMPLATES)
+def test_later_turns_hit_with_any_template_and_after_a_continued_reply(start, tmp_path, template):
+    (tmp_path / "own.jinja").write_text(template)
+    llm = start(POCKET, chat_template=tmp_path / "own.jinja")
+    asked = [said("system", "Be kind."), said("user", PROSE * 20)]
+    later = [*asked, said("assistant", "The old tiger left."), said("user", "And then?")]
+    (first,) = llm.chat(asked, greedy(2))
+    assert llm.chat(later, greedy(2))[0].num_cached_tokens >= len(first.prompt_token_ids) - 1
+    llm.clear_cache()
+    begun = [*asked, said("assistant", "The old tiger found the")]
+    llm.chat(begun, greedy(2), continue_final_message=True, add_generation_prompt=False)
+    assert llm.chat(later, greedy(2))[0].num_cached_tokens >= len(first.prompt_token_ids) - 1

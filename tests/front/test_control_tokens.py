@@ -11,7 +11,8 @@ from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer
 
 from plait.errors import RequestError
-from plait.text.boundaries import boundaries_of
+from plait.text.boundaries import boundaries_of, find_joints
+from plait.text.images.prompt import ChatTokens
 from plait.text.template import Chat, ChatTemplate
 from plait.text.tokenizer import Tokenizer
 from support.chats import cached, chat, user
@@ -137,8 +138,10 @@ def test_a_chat_resumes_wherever_its_turns_ended_and_never_inside_a_message(name
     def read(messages, tools, variables):
         rendered = template.render(Chat(messages, tools, variables=variables))
         token_ids, hints = ours.encode_chat(rendered.text, rendered.resume_offsets())
-        ending = ours.encode(rendered.ending(), add_special_tokens=False)
-        return token_ids, hints, boundaries_of(token_ids, hints, ending, ours.control_ids)
+        _, joints = ours.encode_chat(rendered.text, find_joints(rendered.text, rendered.joints()))
+        ending = ours.encode(rendered.joints()[-1], add_special_tokens=False)
+        read = ChatTokens(token_ids, hints, joints)
+        return token_ids, hints, boundaries_of(read, ending, ours.control_ids)
 
     for seed in range(8):
         must_think = "Disabling thinking is not supported" in source

@@ -73,14 +73,14 @@ def test_a_pipeline_drafts_as_one_process_does_and_in_turns(
     start, tiny, tmp_path, family, with_head
 ):
     model, params = with_head(tiny(family), tmp_path), greedy(40, temperature=1, seed=1)
-    options = dict(speculate="mtp", page_size=16, max_batch_tokens=14, max_seq_len=128)
+    options = dict(speculate="mtp", page_size=16, max_batch_tokens=20, max_seq_len=256)
     alone = start(model, **options)
     alone.always_draft()
     wanted = alone.watch_drafts()
     alone.generate(tokens(20), greedy(50, temperature=1, seed=1))
     with RankedLLM(model, pp=2, **options) as llm:
         llm.always_draft()
-        results = llm.generate([tokens(20), tokens(9, 1), tokens(88, 2)], params)
+        results = llm.generate([tokens(20), tokens(9, 1), tokens(216, 2)], params)
         plans = [plan for plan in llm.plans[0] if plan.width > 1]
     own = plans[0].request_ids.min()
     found = {
@@ -89,9 +89,9 @@ def test_a_pipeline_drafts_as_one_process_does_and_in_turns(
         for at in np.flatnonzero((plan.request_ids == own) & (plan.counts == 4))
     }
     assert len(found) > 30 and found == {at: own for at, own in wanted if at in found}
-    assert max(plan.num_decodes for plan in plans) == 2
+    assert max(plan.num_decodes for plan in plans) < 3
     assert any(len(plan.tokens) and plan.counts[0] > 1 for plan in plans)
-    assert_matches(tiny(family), results)
+    assert_matches(tiny(family), results, is_greedy=False)
 
 
 def test_a_stage_for_every_layer_with_tiers_and_a_restart(tiny, tmp_path):

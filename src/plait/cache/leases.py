@@ -10,7 +10,7 @@ from plait.cache.device import Home
 from plait.cache.lease import Lease, Prefetch, Pruning, Reuse
 from plait.cache.ops import Errand
 from plait.cache.peer_transfers import Fetch
-from plait.cache.policy.point import ESSENTIAL, SPECULATIVE, TURN_ENDS, Point, Role
+from plait.cache.policy.point import ESSENTIAL, SPECULATIVE, Point, Role
 from plait.cache.policy.tracker import MIN_GAIN_TOKENS, ReuseTracker, TrackedRequest
 from plait.cache.pool import NO_IDS
 from plait.cache.resume import Resumer, Want
@@ -219,9 +219,6 @@ class Leases:
         if lease in self._holding:
             finished = lease.reuse is not None and len(tokens) >= lease.reuse.total
             role = lease.tracked.reply_role if finished and lease.tracked else Role.INNER
-            for position, point in lease.tracked.points.items() if lease.tracked else ():
-                if 0 < len(tokens) < position and point.role in TURN_ENDS:
-                    point.given_up_at = len(tokens)
             self._give_back(lease, tokens if self._tracker.places_snapshots else NO_IDS, role)
         self._end_errand(lease)
         if lease.tracked:

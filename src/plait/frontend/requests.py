@@ -22,7 +22,7 @@ from plait.frontend.generation import Generation
 from plait.frontend.params import SamplingParams, check_number
 from plait.scheduler.images import Image, keys_of
 from plait.scheduler.request import MAX_STOP_IDS, Request, Sampling, ThinkingBudget
-from plait.text.boundaries import boundaries_of
+from plait.text.boundaries import boundaries_of, find_joints
 from plait.text.grammar.checker import GrammarChecker
 from plait.text.images.prompt import ChatTokens, PromptImage, with_images
 from plait.text.images.reader import ImageReader
@@ -147,16 +147,18 @@ class RequestMaker:
         rendered = self.template.render(chat)
         times = _COUNTED_CONTEXTS if only_counts else 1.1
         self.tokenizer.refuse_far_beyond(rendered.text, longest, times)
-        offsets = () if only_counts else rendered.resume_offsets()
-        tokens = ChatTokens(*self.tokenizer.encode_chat(rendered.text, offsets))
+        offsets = [] if only_counts else rendered.resume_offsets()
+        joints = [] if only_counts else find_joints(rendered.text, rendered.joints())
+        token_ids, places = self.tokenizer.encode_chat(rendered.text, offsets + joints)
+        tokens = ChatTokens(token_ids, places[: len(offsets)], places[len(offsets) :])
         if not parts:
             return rendered, tokens
         images = self._images.read(parts, salt, longest, times, keeps=not only_counts)
         return rendered, with_images(tokens, images, self._checkpoint.config["image_token_id"])
 
     def _boundaries(self, rendered: Rendered, chat: ChatTokens) -> Boundaries:
-        ending = self.tokenizer.encode(rendered.ending(), add_special_tokens=False)
-        return boundaries_of(chat.token_ids, chat.hints, ending, self.tokenizer.control_ids)
+        ending = self.tokenizer.encode("".join(rendered.joints()[-1:]), add_special_tokens=False)
+        return boundaries_of(chat, ending, self.tokenizer.control_ids)
 
     def _for_engine(self, images: tuple[PromptImage, ...]) -> tuple[Image, ...]:
         """Under other settings, the same file gives other patches."""

@@ -102,6 +102,8 @@ class Scheduler:
         wanted, self._waiting.wanted_images = self._waiting.wanted_images, []
         for request_id, running in list(self._prefilling.items()):
             sequence, computed = running.sequence, int(self._rows.computed[running.row])
+            if request_id in self._aborted:
+                continue
             if not (sequence.images and (indices := sequence.images.to_ask_for(computed))):
                 continue
             if ticket := sequence.request.export:
@@ -113,20 +115,25 @@ class Scheduler:
                 wanted += [(request_id, index) for index in indices]
         return wanted
 
-    def abort(self, request_id: int) -> None:
-        """Forget a request. One that has already finished is ignored."""
+    def abort(self, request_id: int, *, may_go_on: bool = True) -> None:
+        """Forget a request. One that has already finished is ignored.
+
+        A client that gives up on a long prompt and tries again should get further. So if it
+        `may_go_on`, a prompt is computed up to the next place where one may resume.
+        """
         if running := self._running.get(request_id):
-            computed = self._rows.computed[running.row]
-            # A client that gives up on a long prompt and tries again should get further.
+            sequence, computed = running.sequence, int(self._rows.computed[running.row])
+            sequence.cut_at = self._place_to_resume(running, computed) if may_go_on else computed
             if self._rows.decoding[running.row]:
                 self._end(running)
-            elif computed == running.committed:
-                self._end(running, running.sequence.tokens[:computed])
+            elif sequence.cut_at == running.committed:
+                self._end(running, sequence.tokens[:computed])
             else:
-                self._prefilling.pop(request_id, None)
                 self._aborted[request_id] = running
-        elif (sequence := self._waiting.pop(request_id)) and sequence.lease:
-            self.cache.release(sequence.lease)
+                if sequence.cut_at == computed:
+                    self._prefilling.pop(request_id, None)
+        elif (queued := self._waiting.pop(request_id)) and queued.lease:
+            self.cache.release(queued.lease)
 
     def cut_short(self, request_id: int, length: int) -> None:
         """End a request after `length` tokens that it has already produced: at a stop string."""
@@ -151,7 +158,7 @@ class Scheduler:
 
     def abort_all(self) -> None:
         for request_id in [*(one.request.id for one in self._waiting), *self._running]:
-            self.abort(request_id)
+            self.abort(request_id, may_go_on=False)
 
     def check_resize(self, budget_bytes: int) -> None:
         """Raises ConfigError if an accepted request could not finish within this device budget."""
@@ -251,6 +258,15 @@ class Scheduler:
         tokens = result.tokens[taken]
         return Progress(owners, tokens, logprobs, reuse, finished, scores, {}, queued, failed)
 
+    def _place_to_resume(self, running: Running, computed: int) -> int:
+        lease, spec = running.lease, self.cache.spec
+        more = -computed % spec.block_tokens
+        if computed in lease.boundaries or computed == lease.hit_length or not spec.state_bytes:
+            return computed
+        can_go_on = more <= Prompt(running, computed).ready and not running.sequence.request.export
+        is_unfinished = computed + more < len(running.sequence.tokens)
+        return computed + more * (can_go_on and is_unfinished)
+
     def _prompts(self) -> list[Prompt]:
         every = (
             Prompt(one, int(self._rows.computed[one.row])) for one in self._prefilling.values()
@@ -314,6 +330,9 @@ class Scheduler:
 
     def _preempt(self, running: Running, *, is_urgent: bool) -> None:
         sequence, table, row = running.sequence, self._rows, running.row
+        if sequence.request.id in self._aborted:
+            self.abort(sequence.request.id, may_go_on=False)
+            return
         if sequence.request.export:
             # Its offers hold the memory. The decode worker will compute it instead.
             self.abort(sequence.request.id)
@@ -343,7 +362,7 @@ class Scheduler:
         if sequence.request.export:
             # The decode worker will compute it, and find out for itself.
             self.cache.tiers.exchange.withdraw(sequence.request.export)
-        elif prefilling and hit_length and not sequence.suspect_length:
+        elif prefilling and hit_length and not (aborted or sequence.suspect_length):
             # The fault may lie in what it resumed from, such as a file of an earlier release.
             sequence.lease, sequence.suspect_length = None, hit_length
             sequence.is_urgent = True
@@ -374,11 +393,11 @@ class Scheduler:
         first = next((one.sequence for one in self._running.values()), None)
         first = first or next(iter(self._waiting), None)
         if first and first.request.id <= _CATCH_UP_ID:
-            prefix = sequence.tokens[: len(first.tokens)]
-            if first.request.salt != sequence.request.salt or not np.array_equal(
-                prefix, first.tokens
-            ):
-                self.abort(first.request.id)
+            length, request = len(first.tokens), sequence.request
+            may_hit = length in request.boundaries or not length % self.cache.spec.block_tokens
+            is_prefix = np.array_equal(sequence.tokens[:length], first.tokens)
+            if not (may_hit and is_prefix and first.request.salt == request.salt):
+                self.abort(first.request.id, may_go_on=False)
 
     def _queue(self, sequence: Sequence) -> None:
         self._waiting.push(sequence)
@@ -470,7 +489,7 @@ class Scheduler:
             self.cache.commit(running.lease, sequence.tokens[:end])
             running.committed = end
             if request_id in self._aborted:
-                self.abort(request_id)
+                self.abort(request_id, may_go_on=request_id in self._prefilling)
             elif sequence.request.export:
                 self._export(running, end)
             elif end == len(sequence.tokens):

@@ -46,6 +46,8 @@ class Sequence:
     suspect_length: int = 0
     """It failed after a hit of this length, and is being computed again without the cache."""
     images: PromptImages | None = None
+    cut_at: int = 0
+    """Once it is aborted: where its prefill ends, so that a later prompt can resume there."""
 
     def __post_init__(self) -> None:
         if self.request.images:
@@ -73,7 +75,7 @@ class Sequence:
     @property
     def end(self) -> int:
         """Of its prefill."""
-        return len(self.tokens) - bool(self.request.export)
+        return self.cut_at or len(self.tokens) - bool(self.request.export)
 
     @property
     def work(self) -> int:

@@ -21,7 +21,8 @@ def resume_offsets(render: Render, messages: Sequence[Message], prompt: str) -> 
     differs at an assistant header: the last one, or the first of a run of tool calls. One that
     keeps its history differs only where the prompt ends.
     """
-    offsets = _content_starts(attempt(render, [_marked(one) for one in messages]), prompt)
+    marked = [_marked(one, at == len(messages) - 1) for at, one in enumerate(messages)]
+    offsets = _content_starts(attempt(render, marked), prompt)
     later = attempt(render, [*messages, *_NEXT_TURN])
     shared = len(os.path.commonprefix([prompt, later]))  # noqa: RUF071 (these are not paths)
     if 0 < shared < len(prompt):
@@ -29,14 +30,16 @@ def resume_offsets(render: Render, messages: Sequence[Message], prompt: str) -> 
     return [*offsets, shared] if shared else offsets
 
 
-def ending_of(render: Render) -> str:
-    """What follows a user's text in a prompt."""
-    return attempt(render, _NEXT_TURN[1:]).partition(_MARK)[2]
+def joints_of(render: Render, messages: Sequence[Message]) -> list[str]:
+    """What the template writes after a user's text, after a reply, and at the end of a prompt."""
+    system = [one for one in messages[:1] if one["role"] == "system"]
+    return attempt(render, [*system, _NEXT_TURN[1], *_NEXT_TURN]).split(_MARK)[1:]
 
 
-def _marked(message: Message) -> Message:
-    text = message.get("content")
-    if message["role"] != "user" or not isinstance(text, str):
+def _marked(message: Message, is_last: bool) -> Message:
+    """A reply that is last is being continued. The next turn may have it end in another way."""
+    text, roles = message.get("content"), ("user", "assistant") if is_last else ("user",)
+    if message["role"] not in roles or not isinstance(text, str):
         return message
     start = len(text) - len(text.lstrip())
     return {**message, "content": text[:start] + _MARK + text[start:]}

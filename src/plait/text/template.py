@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from plait.errors import RequestError
 from plait.text.control_tokens import ChatText
-from plait.text.hints import attempt, ending_of, resume_offsets
+from plait.text.hints import attempt, joints_of, resume_offsets
 from plait.text.history import History
 from plait.text.messages import for_template
 from plait.text.reply_parser import THINK, THINK_END, Expected
@@ -34,7 +34,7 @@ class Rendered:
     text: ChatText
     resume_offsets: Callable[[], list[int]]
     """Renders the chat twice more, so it waits until the prompt is known to be wanted."""
-    ending: Callable[[], str]
+    joints: Callable[[], list[str]]
     expected: Expected
     forbids_calls: bool
     """The prompt shows tools that must not be called."""
@@ -99,7 +99,8 @@ class ChatTemplate:
             render, tools=None, add_generation_prompt=True, continue_final_message=False
         )
         offsets = partial(resume_offsets, render, messages, text)
-        return Rendered(text, offsets, partial(ending_of, probe), expected, forbids_calls)
+        joints = cache(partial(joints_of, probe, messages))
+        return Rendered(text, offsets, joints, expected, forbids_calls)
 
     def _with_known_effort(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
         """A level that the template refuses becomes the nearest that it takes, or the higher."""

@@ -52,5 +52,3 @@ class Point:
     copies: int = 0
     """Tiers that have a snapshot here."""
     was_stored: bool = False
-    given_up_at: int = 0
-    """Where a request that was on its way here ended. Its next try may resume there."""

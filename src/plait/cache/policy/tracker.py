@@ -94,7 +94,6 @@ class ReuseTracker:
         self.rates.tick()
         hashes, end = self._history.hashes(prompt, salt), len(prompt) - 1
         seen, found = self._history.recall(hashes[:-1], boundaries, self._spec.block_tokens)
-        boundaries = boundaries.plus(*(one.given_up_at for one in found if one.given_up_at))
         self._history.record(hashes)
         seen = max(seen, known_length)
         stored = max((point.position for point in found if point.was_stored), default=0)
@@ -126,11 +125,13 @@ class ReuseTracker:
         return _common_length(self._history.recall(hashes, boundaries, self._spec.block_tokens)[1])
 
     def with_configured(self, boundaries: Boundaries, length: int) -> Boundaries:
-        """An offset from the end of an earlier prompt may be anywhere in this one."""
-        interval, offsets = self._policy.snapshot_interval or length, self._policy.snapshot_offsets
-        if not boundaries.open_from or min(offsets, default=0) < 0:
+        """An offset may be from the end of any earlier turn, which was just after a boundary."""
+        if not boundaries.open_from:
             return ANYWHERE
-        return boundaries.plus(*range(interval, length, interval), *offsets)
+        interval, offsets = self._policy.snapshot_interval or length, self._policy.snapshot_offsets
+        ends = *boundaries.positions, length - 1
+        shifted = (end + 1 + offset for offset in offsets if offset < 0 for end in ends)
+        return boundaries.plus(*range(interval, length, interval), *offsets, *shifted)
 
     def mark(self, tracked: TrackedRequest, position: int, role: Role, variant: int = 0) -> Point:
         """The point at `position`, made if it is new, and held by `tracked`."""

@@ -27,6 +27,8 @@ class PromptImage:
 class ChatTokens(NamedTuple):
     token_ids: list[int]
     hints: list[int]
+    joints: list[int]
+    """The start and the end of what the template has written between each two messages."""
     images: tuple[PromptImage, ...] = ()
 
 
@@ -44,4 +46,5 @@ def with_images(chat: ChatTokens, images: Sequence[ReadImage], placeholder: int)
         PromptImage(moved[place], *image.grid, image.digest, image.patches)
         for place, image in zip(places, images, strict=True)
     )
-    return ChatTokens(tokens.repeat(widths).tolist(), [moved[at] for at in chat.hints], placed)
+    hints, joints = ([moved[at] for at in own] for own in (chat.hints, chat.joints))
+    return ChatTokens(tokens.repeat(widths).tolist(), hints, joints, placed)
