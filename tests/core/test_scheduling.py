@@ -58,13 +58,15 @@ def test_a_latecomer_gets_a_snapshot_from_a_prefill_in_progress():
     assert hit(engine, text(301) + text(10, 2)) == 256
 
 
-def test_followers_go_on_when_their_leader_is_aborted():
+@pytest.mark.parametrize(("may_go_on", "again"), [(False, 64), (True, 0)])
+def test_followers_go_on_when_their_leader_is_aborted(may_go_on, again):
     engine = HashedEngine(batch_tokens=80)
     leader, *_ = (send(engine, text(64) + text(10, seed)) for seed in range(1, 4))
     engine.step()
-    engine.abort(leader)
+    engine.scheduler.abort(leader, may_go_on=may_go_on)
+    del engine.open[leader]
     engine.finish()
-    assert engine.executor.prefilled == 74 + 64 + 2 * 10
+    assert engine.executor.prefilled == 74 + again + 2 * 10
 
 
 def test_a_waiting_follower_does_not_hold_up_others():
@@ -155,6 +157,30 @@ def test_so_does_a_chat_on_every_try_though_none_resumes_inside_a_block(arrays):
         engine.abort(request_id)
         engine.finish()
     assert hits == [tries * (128 if STATE in arrays else 64) for tries in range(6)]
+
+
+@pytest.mark.parametrize(("length", "export"), [(120, 0), (100, 0), (120, 7)])
+def test_a_chat_that_is_aborted_near_its_end_hits_as_a_whole(length, export):
+    engine, chat = HashedEngine(batch_tokens=50), Boundaries(open_from=length - 1)
+    request_id = send(engine, text(length), boundaries=chat, export=export)
+    engine.step(), engine.step()
+    engine.hang_up(export) if export else engine.abort(request_id)
+    engine.finish()
+    assert hit(engine, text(length), boundaries=chat) == length - 1
+
+
+def test_an_aborted_chat_s_last_tokens_wait_for_no_other_prompt():
+    engine = HashedEngine(batch_tokens=50, chunks=4000, max_wait=120)
+    how = dict(boundaries=Boundaries(open_from=899), priority=5)
+    _, second = (send(engine, text(900, seed), **how) for seed in range(2))
+    engine.step(), engine.step()
+    send(engine, text(2000, 2))
+    engine.step(), engine.step()
+    engine.abort(second)
+    short = send(engine, text(5, 3), 1)
+    for _ in range(8):
+        engine.step()
+    assert engine.replies[short]
 
 
 def test_a_catch_up_goes_on_only_for_a_chat_that_may_resume_at_its_end():

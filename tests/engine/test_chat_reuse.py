@@ -210,3 +210,32 @@ def test_later_turns_hit_with_any_template_and_after_a_continued_reply(start, tm
     begun = [*asked, said("assistant", "The old tiger found the")]
     llm.chat(begun, greedy(2), continue_final_message=True, add_generation_prompt=False)
     assert llm.chat(later, greedy(2))[0].num_cached_tokens >= len(first.prompt_token_ids) - 1
+
+
+def test_an_offset_from_the_end_hits_although_the_next_turn_drops_the_prompt_s_end(start):
+    llm = start(POCKET, snapshots="configured", snapshot_offsets=[-32])
+    asked = [said("user", PROSE * 20)]
+    first, reply = ask(llm, asked)
+    second, _ = ask(llm, [*asked, reply, said("user", "And then?")])
+    assert second.num_cached_tokens == len(first.prompt_token_ids) - 32
+
+
+def test_no_chat_resumes_inside_a_system_message_that_its_template_moves(start, tmp_path):
+    message = "[INST] {{messages[0].content if loop.last}} {{m.content}} [/INST]"
+    message = (
+        "{% if m.role == 'user' %}"
+        + message
+        + "{% elif not loop.first %}{{m.content}}</s>{% endif %}"
+    )
+    (tmp_path / "own.jinja").write_text(each_message(message, ""))
+    llm = start(POCKET, chat_template=tmp_path / "own.jinja")
+    chat = [
+        said("system", PROSE * 3),
+        said("user", "Hi"),
+        said("assistant", "Yes"),
+        said("user", "Why?"),
+    ]
+    whole = llm.chat(chat, greedy(1))[0].prompt_token_ids
+    llm.clear_cache()
+    llm.generate([whole[: len(whole) * 2 // 3]], greedy(1))
+    assert llm.chat(chat, greedy(1))[0].num_cached_tokens == 0

@@ -1,7 +1,7 @@
 """Where a prompt may resume inside a block."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -15,13 +15,15 @@ class Boundaries:
     positions: frozenset[int] = frozenset()
     open_from: float = 0
     """Every position from here on is one too."""
+    turn_ends: frozenset[int] = frozenset()
+    """The lengths of its earlier prompts, whose last tokens this one may lack."""
 
     def __contains__(self, position: int) -> bool:
         return position >= self.open_from or position in self.positions
 
     def plus(self, *positions: int) -> "Boundaries":
         new = [one for one in positions if one not in self]
-        return Boundaries(self.positions.union(new), self.open_from) if new else self
+        return replace(self, positions=self.positions.union(new)) if new else self
 
 
 ANYWHERE, NOWHERE = Boundaries(), Boundaries(open_from=math.inf)

@@ -123,6 +123,8 @@ class Policy:
             ranks = dict(zip(prompts, _ranks(_work_of(prompts)), strict=True))
             turns.sort(key=lambda turn: ranks[turn[0]])
             turns.insert(0, (prompts[0], _OLDEST_SHARE))
+        # Nothing is admitted until an aborted prompt has had its last few tokens.
+        turns[:0] = [(one, 1.0) for one in prompts if one.running.sequence.cut_at]
         counts = self._share_out(turns, self._limits.max_batch_tokens, num_decodes)
         total = num_decodes + counts.total()
         has_more = any(counts[one] < one.ready for one in prompts)
@@ -138,7 +140,7 @@ class Policy:
     ) -> Counter[Prompt]:
         tokens, seconds = most_tokens - num_decodes, self._seconds(num_decodes)
         counts: Counter[Prompt] = Counter()
-        sure = 1 + (turns[0][1] < 1) if turns else 0
+        sure = 1 + len(turns) - len({prompt for prompt, _ in turns})
         for index, (prompt, share) in enumerate(turns):
             start, left = prompt.start + counts[prompt], prompt.remaining - counts[prompt]
             together = prompt.running.lease.fresh_tokens

@@ -110,7 +110,7 @@ class Scheduler:
                 # Its decode worker has more of the prompt cached, and will compute the rest.
                 self.cache.tiers.exchange.withdraw(ticket)
             if ticket or request_id <= _CATCH_UP_ID:
-                self.abort(request_id)
+                self.abort(request_id, may_go_on=False)
             else:
                 wanted += [(request_id, index) for index in indices]
         return wanted
@@ -122,16 +122,19 @@ class Scheduler:
         `may_go_on`, a prompt is computed up to the next place where one may resume.
         """
         if running := self._running.get(request_id):
-            sequence, computed = running.sequence, int(self._rows.computed[running.row])
-            sequence.cut_at = self._place_to_resume(running, computed) if may_go_on else computed
-            if self._rows.decoding[running.row]:
+            sequence, table, row = running.sequence, self._rows, running.row
+            if table.decoding[row] and not (may_go_on and request_id in self._prefilling):
                 self._end(running)
-            elif sequence.cut_at == running.committed:
-                self._end(running, sequence.tokens[:computed])
-            else:
-                self._aborted[request_id] = running
-                if sequence.cut_at == computed:
-                    self._prefilling.pop(request_id, None)
+                return
+            table.decoding[row], length = False, len(sequence.tokens)
+            computed = min(int(table.computed[row]), length)
+            sequence.cut_at = self._place_to_resume(running, computed) if may_go_on else computed
+            if sequence.cut_at == running.committed:
+                self._end(running, sequence.tokens[:computed] if computed < length else NO_IDS)
+                return
+            self._aborted[request_id] = running
+            if sequence.cut_at == computed:
+                self._prefilling.pop(request_id, None)
         elif (queued := self._waiting.pop(request_id)) and queued.lease:
             self.cache.release(queued.lease)
 
@@ -260,12 +263,13 @@ class Scheduler:
 
     def _place_to_resume(self, running: Running, computed: int) -> int:
         lease, spec = running.lease, self.cache.spec
-        more = -computed % spec.block_tokens
-        if computed in lease.boundaries or computed == lease.hit_length or not spec.state_bytes:
+        if computed == lease.hit_length or not spec.state_bytes:
             return computed
-        can_go_on = more <= Prompt(running, computed).ready and not running.sequence.request.export
-        is_unfinished = computed + more < len(running.sequence.tokens)
-        return computed + more * (can_go_on and is_unfinished)
+        reach = min(computed + Prompt(running, computed).ready + 1, len(running.sequence.tokens))
+        ahead = range(computed, reach)
+        return next(
+            (at for at in ahead if at in lease.boundaries or not at % spec.block_tokens), computed
+        )
 
     def _prompts(self) -> list[Prompt]:
         every = (
@@ -335,7 +339,7 @@ class Scheduler:
             return
         if sequence.request.export:
             # Its offers hold the memory. The decode worker will compute it instead.
-            self.abort(sequence.request.id)
+            self.abort(sequence.request.id, may_go_on=False)
             self.cache.tiers.exchange.withdraw(sequence.request.export)
             return
         self._planner.write_back(running, int(table.computed[row]))

@@ -36,7 +36,8 @@ def boundaries_of(chat: ChatTokens, ending: Sequence[int], controls: Collection[
                 if ours != theirs:
                     break
                 positions.add(at + length)
-    return Boundaries(frozenset(positions), len(token_ids) - 1)
+    turn_ends = frozenset(start + len(ending) for start in chat.joints[::2])
+    return Boundaries(frozenset(positions), len(token_ids) - 1, turn_ends)
 
 
 def _runs(ending: Sequence[int], controls: Collection[int]) -> Iterator[Sequence[int]]:

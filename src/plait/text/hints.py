@@ -10,7 +10,7 @@ from plait.text.tokenizer import Message
 Render = Callable[[Sequence[Message]], str]
 
 # No template writes this noncharacter, `trim` leaves it alone, and no message has the rest.
-_MARK = "\ufdd0" + secrets.token_hex(8)
+_MARK, _SYSTEM_MARK = ("\ufdd0" + secrets.token_hex(8) for _ in range(2))
 _NEXT_TURN = ({"role": "assistant", "content": _MARK}, {"role": "user", "content": _MARK})
 
 
@@ -32,8 +32,11 @@ def resume_offsets(render: Render, messages: Sequence[Message], prompt: str) -> 
 
 def joints_of(render: Render, messages: Sequence[Message]) -> list[str]:
     """What the template writes after a user's text, after a reply, and at the end of a prompt."""
-    system = [one for one in messages[:1] if one["role"] == "system"]
-    return attempt(render, [*system, _NEXT_TURN[1], *_NEXT_TURN]).split(_MARK)[1:]
+    # Some templates need a system message, and some move its text into the last turn.
+    first = (one for one in messages[:1] if one["role"] == "system")
+    system = [{**one, "content": f"{_SYSTEM_MARK}{one['content']}"} for one in first]
+    joints = attempt(render, [*system, _NEXT_TURN[1], *_NEXT_TURN]).split(_MARK)[1:]
+    return [joint.partition(_SYSTEM_MARK)[0] for joint in joints]
 
 
 def _marked(message: Message, is_last: bool) -> Message:

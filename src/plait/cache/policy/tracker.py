@@ -125,12 +125,12 @@ class ReuseTracker:
         return _common_length(self._history.recall(hashes, boundaries, self._spec.block_tokens)[1])
 
     def with_configured(self, boundaries: Boundaries, length: int) -> Boundaries:
-        """An offset may be from the end of any earlier turn, which was just after a boundary."""
+        """An offset may be from the end of any earlier turn."""
         if not boundaries.open_from:
             return ANYWHERE
         interval, offsets = self._policy.snapshot_interval or length, self._policy.snapshot_offsets
-        ends = *boundaries.positions, length - 1
-        shifted = (end + 1 + offset for offset in offsets if offset < 0 for end in ends)
+        ends = *boundaries.turn_ends, *(one + 1 for one in boundaries.positions), length
+        shifted = (end + offset for offset in offsets if offset < 0 for end in ends)
         return boundaries.plus(*range(interval, length, interval), *offsets, *shifted)
 
     def mark(self, tracked: TrackedRequest, position: int, role: Role, variant: int = 0) -> Point:
