@@ -3,6 +3,8 @@ import os
 # Before torch loads, and inherited by servers: two threads on busy cores are far slower than one.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+# The oracle is transformers' own PyTorch, and never a kernel that it fetches.
+os.environ["USE_HUB_KERNELS"] = "NO"
 
 import functools
 import json

@@ -220,3 +220,31 @@ def test_a_step_that_is_cut_short_for_time_has_whole_tiles():
     engine.wait_of(engine.send(20_000))
     sizes = [int(plan.counts.sum()) for plan in engine.plans[first:-1]]
     assert len(sizes) > 8 and {size % 256 for size in sizes if size > 768} == {0}
+
+
+def test_a_submission_that_blocks_until_the_step_before_has_ended_skews_no_chunk():
+    class Overlapped(Timed):
+        ends_at = 0.0
+
+        def submit(self, plan, masks):
+            queued_at = self.now + 0.02
+            if len(self.plans) % 3 == 0:
+                queued_at = max(queued_at, self.ends_at)
+            self.now = max(queued_at, self.ends_at)
+            result = super().submit(plan, masks)
+            self.ends_at = end = self.now
+            self.now = queued_at
+
+            def wait():
+                self.now = max(self.now, end)
+                return result()
+
+            return wait
+
+    engine = Overlapped()
+    engine._depth = 2
+    engine.wait_of(engine.send(100, None))
+    engine.run(1)
+    engine.wait_of(engine.send(100_000))
+    longest = max(len(plan.tokens) for plan in engine.plans[-40:])
+    assert 0.05 < engine.step_cost + longest * engine.token_cost <= 0.08

@@ -60,7 +60,6 @@ class _Submitted(NamedTuple):
     plan: Plan
     result: PendingResult
     began: float
-    returned: float
 
 
 def _no_vocabulary() -> NoReturn:
@@ -149,7 +148,7 @@ class Engine:
         if plan is not None:
             masks = partial(self._masks, plan) if self.token_masks.constrain(plan) else None
             began, result = self.scheduler.clock(), self.executor.submit(plan, masks)
-            self._in_flight.append(_Submitted(plan, result, began, self.scheduler.clock()))
+            self._in_flight.append(_Submitted(plan, result, began))
         else:
             self._apply_ops()
         full = plan is None or len(self._in_flight) >= self._depth
@@ -273,12 +272,10 @@ class Engine:
         return self.token_masks.masks(plan, drafts)
 
     def _collect_oldest(self) -> Progress:
-        plan, pending, began, returned = self._in_flight.popleft()
-        asked, result, now = self.scheduler.clock(), pending(), self.scheduler.clock()
+        plan, pending, began = self._in_flight.popleft()
+        result, now = pending(), self.scheduler.clock()
         seconds, self._collected_at = now - max(began, self._collected_at), now
-        # A result that needed no waiting for was computed while it was being submitted.
-        seconds = seconds if now - asked > seconds / 20 else returned - began
-        self.scheduler.learn_time(plan, seconds)
+        self.scheduler.learn_time(plan, result.seconds or seconds)
         if self._num_followed:
             self._num_followed -= 1
         else:

@@ -1,5 +1,6 @@
 """Runs plans on one device."""
 
+import time
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -121,8 +122,11 @@ class LocalExecutor:
         self.apply(plan.ops)
         # A caller's autocast would hand the kernels dtypes that they were not made for.
         own_dtypes = torch.autocast(self.device.type, enabled=False)
+        began = time.monotonic()
         with torch.inference_mode(), own_dtypes, self._on_own_stream():
-            return self._run(plan, masks)
+            result = self._run(plan, masks)
+        seconds = time.monotonic() - began
+        return result if self._stream else lambda: replace(result(), seconds=seconds)
 
     def apply(self, ops: list[Op]) -> None:
         if ops:

@@ -206,6 +206,8 @@ class StepResult:
 
     They go back in `Plan.copies`, so that the first stage need not wait for the last.
     """
+    seconds: float = 0
+    """Given by a CPU, which computes a step as it is submitted, and not while it is awaited."""
 
 
 @dataclass(frozen=True)
