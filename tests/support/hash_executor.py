@@ -213,7 +213,8 @@ class HashExecutor:
         for row, index, slot in plan.table_updates.T.tolist():
             self.table[row, index] = slot
         self.prefilled += len(plan.tokens)
-        self.now += STEP_SECONDS + len(plan.tokens) * TOKEN_SECONDS
+        seconds = STEP_SECONDS + len(plan.tokens) * TOKEN_SECONDS
+        self.now += seconds
         self._check_no_state_is_shared(plan)
         # Any order within a step must do, so nothing may be read that the same step writes.
         writes, sampled, kept, given = [], [], [], iter(plan.tokens.tolist())
@@ -257,7 +258,7 @@ class HashExecutor:
             assert self.is_mapped(kind, slot)
             self.slots[kind].setdefault(slot, {})[offset] = value
         counts = np.array(kept, np.int32) if plan.width > 1 else None
-        result = StepResult(np.array(sampled, np.int32), kept=counts, not_finite=broken)
+        result = StepResult(np.array(sampled, np.int32), None, [], counts, broken, seconds=seconds)
         if self.pipelined and plan.width > 1:
             rows = plan.rows[: plan.num_decodes].tolist()
             result = replace(result, next_drafts=np.array([self._draft(plan, row) for row in rows]))
