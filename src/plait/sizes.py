@@ -30,7 +30,7 @@ def format_size(num_bytes: float) -> str:
     return f"{number} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
-def ceil_div(dividend: Whole, divisor: int) -> Whole:
+def ceil_div(dividend: Whole, divisor: int | Whole) -> Whole:
     return -(-dividend // divisor)
 
 

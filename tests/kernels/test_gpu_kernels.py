@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,6 +12,7 @@ from dataclasses import replace
 
 from plait.bench.attention.pools import Heads, Pools
 from plait.kernels import gpu, reference
+from plait.kernels.planning import Splitting, plan_decodes
 from plait.runtime.shapes import Shape
 from support.engines import assert_matches, greedy, tokens
 from support.kernel_cases import DEVICE, FP8, Case
@@ -128,6 +130,25 @@ def test_decode_attention_with_many_splits_and_unequal_lengths():
     query = gpu.rotate_and_store(*arguments)
     assert [case.layout.count_splits(decode) for decode in range(3)] == [21, 1, 2]
     compare("paged_attention", (query, arguments[5], 0.25, gate, case.layout), torch.float16)
+
+
+@pytest.mark.parametrize("others", [0, 3])
+def test_wide_latents_are_merged_from_more_splits_than_one_tile_holds(others):
+    case = Case(
+        torch.float16, [4500] + [1] * others, [], splits=Splitting(36 - 3 * others, 1, False)
+    )
+    arguments, other = case.latent(8, 64, 512)
+    query = gpu.rotate_and_store(*arguments)
+    assert case.layout.count_splits(0) > (4 if others else 32)
+    compare("latent_attention", (query, other, arguments[5], 0.1, case.layout), torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "splits"), [(1, 65536, 132), (64, 1024, 2), (256, 4096, 1), (140, 16384, 3)]
+)
+def test_latents_take_a_further_wave_of_splits_only_if_that_ends_sooner(batch, length, splits):
+    planned = plan_decodes(np.full(batch, length), Splitting(132, 1, False))["splits"]
+    assert (planned[..., 0] >= 0).sum() == batch * splits
 
 
 @pytest.mark.parametrize("domains", [[0, 1, 1, 1], [1, 1, 1, 1]], ids=["unequal", "one is empty"])

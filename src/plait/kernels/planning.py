@@ -11,6 +11,8 @@ from plait.kernels.layout import PIECE_TOKENS, QUERY_TILE_TOKENS, SPLIT_UNIT_TOK
 from plait.sizes import ceil_div, ramps
 
 MAX_PROGRAMS_PER_PROCESSOR = 4
+# Where programs run one at a time, nothing hides a split's start and end. They cost this much.
+_SPLIT_COST_UNITS = 3
 
 
 def _offsets(counts: Ints, first: int = 0) -> Ints:
@@ -48,7 +50,7 @@ class Splitting(NamedTuple):
     programs_each: int = 1
     """The programs that one split launches."""
     bound_by_memory: bool = True
-    """If False, programs run one at a time, and a large batch needs more splits for even waves."""
+    """If False, a multiprocessor runs one program at a time."""
     domains: Ints | None = None
     """Each decode sequence's domain, if the step forks."""
     num_domains: int = 1
@@ -79,7 +81,7 @@ def plan_decodes(
         arrays["run_lengths"][firsts] = run_lengths
     programs, all_units = num_runs * programs_each, ceil_div(lengths, SPLIT_UNIT_TOKENS)
     per_processor = programs_per_processor(programs, processors)
-    if not bound_by_memory and programs > processors:
+    if not bound_by_memory and 2 * programs > processors:
         per_processor = MAX_PROGRAMS_PER_PROCESSOR
     wanted = splitting.wanted(per_processor)
     most_merges = min(len(lengths), max(1, wanted // 2) * longest_run)
@@ -88,7 +90,10 @@ def plan_decodes(
     for domain in range(num_domains):
         own = firsts if domains is None else firsts[domains[firsts] == domain]
         units = all_units[own].astype(np.int64)
-        parts = np.minimum(np.maximum(units * wanted // max(1, units.sum()), 1), units)
+        if bound_by_memory:
+            parts = _parts(units, wanted)
+        else:
+            parts = _parts_in_waves(units, splitting.wanted(1), wanted)
         # The longest start first, so that none is left to finish alone.
         order = np.argsort(-units / parts, kind="stable")
         own, parts = own[order], parts[order]
@@ -101,6 +106,20 @@ def plan_decodes(
             several = _for_each_token(several, arrays["run_lengths"][several[:, 0]])
         splits[domain, : len(cut)], merges[domain, : len(several)] = cut, several
     return arrays | {"splits": splits, "merges": merges}
+
+
+def _parts(units: Ints, wanted: int) -> Ints:
+    return np.minimum(np.maximum(units * wanted // max(1, units.sum()), 1), units)
+
+
+def _parts_in_waves(units: Ints, wave: int, most: int) -> Ints:
+    """For the number of waves that ends soonest. More are more even, but each has its own cost."""
+
+    def duration(parts: Ints) -> int:
+        longest_first = np.sort(ceil_div(units, parts).repeat(parts))[::-1]
+        return int((longest_first[::wave] + _SPLIT_COST_UNITS).sum())
+
+    return min((_parts(units, wanted) for wanted in range(wave, most + 1, wave)), key=duration)
 
 
 def _for_each_token(merges: Ints, run_lengths: Ints) -> Ints:

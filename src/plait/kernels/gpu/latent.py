@@ -15,7 +15,7 @@ from plait.kernels.interface import KvPages
 from plait.kernels.layout import Layout
 
 # A split's result for 64 heads is larger than a page, so short splits would mostly move results.
-_MIN_SPLIT_UNITS = 4
+_MIN_SPLIT_UNITS = 2
 
 
 @triton.jit(do_not_specialize=["num_decodes", "table_stride"])

@@ -1,5 +1,6 @@
 """What attention kernels share: a running softmax in base 2, and splits of a decode's context."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -44,34 +45,36 @@ def split_span(split, length, MIN_UNITS: tl.constexpr):
 @triton.jit
 def _merge_splits(
     partials, log_weights, gate, out, merges, positions, gate_token_stride, gate_head_stride,
-    MIN_UNITS: tl.constexpr,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+    MIN_UNITS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     begin_short()
-    merge, head = merges + 4 * tl.program_id(0), tl.program_id(1)
+    merge = merges + 4 * tl.program_id(0)
     token, planned, begin = tl.load(merge), tl.load(merge + 2), tl.load(merge + 3)
     if token < 0:
         return
-    columns = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[None, :, None]
+    columns = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[None, None, :]
     # A run is split by the length of its first token.
     length = tl.load(positions + token) + 1 - tl.load(merge + 1)
     end = begin + _used_splits(planned, length, MIN_UNITS)
-    total, weight, peak = tl.zeros([BLOCK], tl.float32), 0.0, -float("inf")
+    total = tl.zeros([1, BLOCK_HEADS, BLOCK], tl.float32)
+    weight = tl.zeros([1, BLOCK_HEADS, 1], tl.float32)
+    peak = weight - float("inf")
     for first in range(begin, end, BLOCK_SPLITS):
-        splits = first + tl.arange(0, BLOCK_SPLITS)
-        at, real = splits * HEADS + head, splits < end
+        splits = first + tl.arange(0, BLOCK_SPLITS)[:, None, None]
+        at, real = splits * HEADS + heads, splits < end
         logs = tl.load(log_weights + at, real, other=-float("inf"))
-        inside = real[:, None] & (columns < SIZE)[None, :]
-        parts = tl.load(partials + at[:, None] * SIZE + columns[None, :], inside, other=0.0)
-        new_peak = tl.maximum(peak, tl.max(logs))
+        parts = tl.load(partials + at * SIZE + columns, real & (columns < SIZE), other=0.0)
+        new_peak = tl.maximum(peak, tl.max(logs, 0, keep_dims=True))
         shares, kept = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
-        total = total * kept + tl.sum(parts * shares[:, None], 0)
-        weight, peak = weight * kept + tl.sum(shares), new_peak
+        total = total * kept + tl.sum(parts * shares, 0, keep_dims=True)
+        weight, peak = weight * kept + tl.sum(shares, 0, keep_dims=True), new_peak
     total /= weight
     if gate is not None:
-        gates = gate + token * gate_token_stride + head * gate_head_stride + columns
+        gates = gate + token * gate_token_stride + heads * gate_head_stride + columns
         total *= tl.sigmoid(tl.load(gates, columns < SIZE).to(tl.float32))
-    tl.store(out + (token * HEADS + head) * SIZE + columns, total, columns < SIZE)
+    tl.store(out + (token * HEADS + heads) * SIZE + columns, total, columns < SIZE)
 
 
 def run_splits(
@@ -86,15 +89,19 @@ def run_splits(
     rows = wanted * layout.longest_run * heads
     gate_strides = (0, 0) if gate is None else gate.stride()[:2]
     # A few decodes have many splits each, which one program would take too long over.
-    block_splits, block = (128, 32) if wanted > 16 * layout.num_runs else (16, 256)
+    few = wanted > 16 * layout.num_runs
+    block_splits, block_heads, block = (128, 1, 32) if few else (16, 1, 256)
+    if size > 256:
+        # A latent's results would take tens of thousands of those programs.
+        block_splits, block_heads, block = (32, 1, 256) if few else (4, math.gcd(heads, 4), 512)
     block = min(block, padded(size))
 
     def run(domain: int, workspace: Tensor) -> None:
         results = workspace[: rows * size], workspace[rows * size :]
         attend(layout.splits[domain], *results)
-        _merge_splits[layout.merges.shape[1], heads, triton.cdiv(size, block)](
+        _merge_splits[layout.merges.shape[1], heads // block_heads, triton.cdiv(size, block)](
             *results, gate, out, layout.merges[domain], layout.positions, *gate_strides, min_units,
-            heads, size, block_splits, block, **early(),
+            heads, size, block_splits, block_heads, block, **early(),
         )  # fmt: skip
 
     if layout.domain_streams:
