@@ -60,6 +60,12 @@ def test_a_later_turn_neither_decodes_nor_encodes_an_image_again(
     assert len(decoded) == encoded(llm) == 9
 
 
+def test_the_few_tokens_before_an_image_take_no_step_of_their_own(start, seeing):
+    llm = start(seeing())
+    assert_sees(seeing(), llm, [[asked("Look at ", WIDE)]])
+    assert next(plan for plan in llm.plans if len(plan.tokens)).spans
+
+
 def test_a_hit_may_end_inside_an_image(start, seeing):
     llm = start(seeing(), snapshot_interval=128)
     assert_sees(seeing(), llm, [[asked(LARGE, "One")]])

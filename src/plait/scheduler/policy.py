@@ -46,6 +46,11 @@ class Prompt(NamedTuple):
         stop = images.first_missing(self.start) if images else None
         return self.remaining if stop is None else min(self.remaining, stop - self.start)
 
+    @property
+    def is_worth_a_step(self) -> bool:
+        """A step for a few tokens before an image takes longer than its patches take to come."""
+        return self.ready >= max(1, min(self.remaining, _LEAST_CHUNK_TOKENS))
+
 
 def _size(tokens: int) -> int:
     return (tokens // _SHORT_TOKENS).bit_length()

@@ -275,7 +275,7 @@ class Scheduler:
         every = (
             Prompt(one, int(self._rows.computed[one.row])) for one in self._prefilling.values()
         )
-        return [prompt for prompt in every if prompt.ready]
+        return [prompt for prompt in every if prompt.is_worth_a_step]
 
     def _choose_prefills(self, num_decodes: int) -> list[Prefill]:
         if not self._prefilling:

@@ -48,11 +48,12 @@ def decoded(file: bytes) -> Image.Image:
     checked, image = opened(file), opened(file)
     with reading():
         checked.verify()
-        return upright_rgb(image)
+        # Each copy of a screenshot takes milliseconds.
+        ImageOps.exif_transpose(image, in_place=True)
+        return as_rgb(image)
 
 
-def upright_rgb(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
+def as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16"):
         # Pillow would clip these to 255, which leaves nearly every pixel white.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
@@ -60,4 +61,4 @@ def upright_rgb(image: Image.Image) -> Image.Image:
     # this here also gives a file the same pixels under all of them, as a cache's key needs.
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL.Image import Image
 
 from plait.config.checkpoint import Checkpoint
 from plait.config.image_processor import load_image_processor
@@ -12,6 +13,8 @@ from plait.text.images.decoding import BadImage, decoded, opened
 
 Patches = NDArray[np.uint8]
 """[patches, 3, pixels in a patch]. The tower rescales and normalises them."""
+
+_SKIPPED = dict.fromkeys(("do_convert_rgb", "do_resize", "do_rescale", "do_normalize"), False)
 
 
 class Grid(NamedTuple):
@@ -41,11 +44,18 @@ class Patcher:
         return patches // self._processor.merge_size**2
 
     def cut(self, file: bytes) -> tuple[Grid, Patches]:
-        # The tower repeats the frame itself. So these are an eighth of the usual bytes.
         with self._turns:
-            made = self._processor(
-                decoded(file), do_rescale=False, do_normalize=False, temporal_patch_size=1
-            )
+            # The tower repeats the frame itself. So these are an eighth of the usual bytes.
+            made = self._processor(self._resized(decoded(file)), **_SKIPPED, temporal_patch_size=1)
         _, rows, columns = (made["image_grid_thw"][0] // self._processor.merge_size).tolist()
         values = made["pixel_values"]
         return Grid(rows, columns), values.astype(np.uint8).reshape(len(values), 3, -1)
+
+    def _resized(self, image: Image) -> Image:
+        """As the processor would, but without its slow copies to NumPy and back."""
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+        own = self._processor
+        limits = own.patch_size * own.merge_size, own.size.shortest_edge, own.size.longest_edge
+        height, width = smart_resize(image.height, image.width, *limits)
+        return image.resize((width, height), own.resample)
