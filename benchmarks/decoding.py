@@ -35,7 +35,7 @@ SAMPLINGS = {
     "top_p": Sampling(1.0, top_p=0.95),
     "top_k_top_p_presence": Sampling(1.0, 20, 0.95, presence_penalty=1.5),
 }
-AGENTS, AGENT_CONTEXT, TURNS = 16, 65536, 3
+AGENTS, AGENT_CONTEXT = 16, 65536
 FORCED_TOKENS = 3
 
 
@@ -62,16 +62,18 @@ class Bench:
         self.work.drain(abort=list(running))
         return seconds / steps * 1e3
 
-    def agent_tokens_per_s(self):
+    def agent_tokens_per_s(self, num_turns):
         """Each has its context cached, then takes turns of about 1,500 new and 400 made tokens."""
         engine, work, rng = self.engine, self.work, np.random.default_rng(1)
+        if not self._histories:
+            engine.clear_cache()
         while len(self._histories) < AGENTS:
             with random_contexts(self.built):
                 engine.add(request := work.request(AGENT_CONTEXT // self.divisor, 1))
                 work.drain()
             self._histories.append(request.prompt)
         # Drawn beforehand, so that every run has the same work in whatever order turns end.
-        sizes = rng.integers((500, 100), (2500, 700), (AGENTS, TURNS, 2)) // self.divisor + 2
+        sizes = rng.integers((500, 100), (2500, 700), (AGENTS, num_turns, 2)) // self.divisor + 2
         live = {}
 
         def send(history, turns):
@@ -92,7 +94,7 @@ class Bench:
                         send(np.concatenate([prompt, reply]), turns)
         seconds = time.perf_counter() - began
         work.drain()
-        if engine.cache.totals.cached - cached < 0.99 * TURNS * sum(map(len, self._histories)):
+        if engine.cache.totals.cached - cached < 0.99 * num_turns * sum(map(len, self._histories)):
             raise PlaitError("The agents' contexts do not all fit in the cache.")
         return sizes[..., 1].sum() / seconds
 
@@ -101,20 +103,20 @@ class Bench:
         gc.collect()
 
 
-def start_seconds(model, flags):
-    """Of the second start, when the first has compiled every kernel."""
+def start_seconds(model, flags, has_started):
+    """Of a second start, when the first has compiled every kernel."""
     write_tokenizer(model, vocab_size_of(model))
-    for _ in range(2):
+    for _ in range(1 if has_started else 2):
         began = time.perf_counter()
         with launch_command("serve", str(model), *flags):
             seconds = time.perf_counter() - began
     return seconds
 
 
-def figures(model, parts, flags, divisor):
+def figures(model, parts, flags, divisor, num_turns):
     """Each is a name and its fields. The two engines are loaded one after the other."""
     steps = STEPS * ("steps" in parts)
-    if set(parts) - {"start"}:
+    if has_started := bool(set(parts) - {"start"}):
         plain = Bench(model, flags, divisor)
         plain_ms = [plain.step_ms(*case) for case in steps]
         if "sampling" in parts:
@@ -123,7 +125,7 @@ def figures(model, parts, flags, divisor):
             times = {name: plain.step_ms(batch, 256, own) for name, own in SAMPLINGS.items()}
             for name, ms in times.items():
                 yield name, {"batch": batch, "ms": ms, "over_greedy": ms / times["greedy"]}
-        plain_rate = "agents" in parts and plain.agent_tokens_per_s()
+        plain_rate = "agents" in parts and plain.agent_tokens_per_s(num_turns)
         plain.close()
     if steps or "agents" in parts:
         drafting = Bench(model, [*flags, "--speculate", "mtp"], divisor)
@@ -136,14 +138,14 @@ def figures(model, parts, flags, divisor):
             )
         for forced in (FORCED_TOKENS, 1) if plain_rate else ():
             force_acceptance(drafting.built, forced, always_drafts=False)
-            rate = drafting.agent_tokens_per_s()
+            rate = drafting.agent_tokens_per_s(num_turns)
             yield (
                 "agents",
                 {"forced_tokens": forced, "tokens_per_s": rate, "over_plain": rate / plain_rate},
             )
         drafting.close()
     if "start" in parts:
-        yield "second start", {"seconds": start_seconds(model, flags)}
+        yield "second start", {"seconds": start_seconds(model, flags, has_started)}
 
 
 def main():
@@ -152,6 +154,7 @@ def main():
     parser.add_argument("--parts", type=lambda text: text.split(","), default=PARTS)
     parser.add_argument("--layers", type=positive, help="cut each model to this many")
     parser.add_argument("--divide-tokens", type=positive, default=1, metavar="N")
+    parser.add_argument("--turns", type=positive, default=3, help="of each agent")
     args, flags = parser.parse_known_args()
     for name in {*args.shapes, *args.parts} - {*SHAPES, *PARTS}:
         parser.error(f"{name!r} is neither a shape nor one of {', '.join(PARTS)}")
@@ -160,7 +163,9 @@ def main():
         for shape in args.shapes or ("9B", "27B-FP8", "35B-A3B-FP8"):
             model = write_shape(shape, folder, args.layers)
             try:
-                for name, fields in figures(model, args.parts, flags, args.divide_tokens):
+                for name, fields in figures(
+                    model, args.parts, flags, args.divide_tokens, args.turns
+                ):
                     rounded = {key: round(value, 3) for key, value in fields.items()}
                     print(json.dumps({"shape": model.name, "figure": name} | rounded), flush=True)
             except PlaitError as error:
