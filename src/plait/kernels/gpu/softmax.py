@@ -89,11 +89,11 @@ def run_splits(
     rows = wanted * layout.longest_run * heads
     gate_strides = (0, 0) if gate is None else gate.stride()[:2]
     # A few decodes have many splits each, which one program would take too long over.
-    few = wanted > 16 * layout.num_runs
-    block_splits, block_heads, block = (128, 1, 32) if few else (16, 1, 256)
+    tile = (128, 1, 32) if wanted > 16 * layout.num_runs else (16, 1, 256)
     if size > 256:
         # A latent's results would take tens of thousands of those programs.
-        block_splits, block_heads, block = (32, 1, 256) if few else (4, math.gcd(heads, 4), 512)
+        tile = (32, 1, 256) if wanted > 32 * layout.num_runs else (4, math.gcd(heads, 4), 512)
+    block_splits, block_heads, block = tile
     block = min(block, padded(size))
 
     def run(domain: int, workspace: Tensor) -> None:
