@@ -104,3 +104,12 @@ def test_five_hundred_connections_dropped_during_loads_leak_nothing(tiny, tmp_pa
         assert stats["tiers"]["device"]["active_bytes"] == stats["transfers"] == 0
         assert {(reuse := complete(seed))["device"] + reuse["disk"] for seed in range(20)} == {899}
         assert "Traceback" not in server.log
+
+
+def test_a_match_foretells_a_hit_at_an_offset_from_the_earlier_prompt_s_end():
+    asked = [{"role": "user", "content": "Then the old tiger hid the river. " * 20}]
+    later = [*asked, {"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"}]
+    with Server(POCKET, "--snapshots", "configured", "--snapshot-offsets=-20") as server:
+        first = server.client.chat.completions.create(model="m", messages=asked, max_tokens=4)
+        matched = server.http.post("/v1/cache/match", json={"messages": later}).json()
+    assert matched["cached_tokens"] == first.usage.prompt_tokens - 20

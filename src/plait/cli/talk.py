@@ -34,8 +34,9 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         parser.add_argument("--max-tokens", type=positive, help="default: until the model stops")
         parser.add_argument("--stop", action="append", metavar="TEXT", help="end at this text")
         for name, kind in _SAMPLING.items():
+            default = "random" if name == "seed" else "the model's"
             parser.add_argument(
-                f"--{name.replace('_', '-')}", type=kind, help="default: the model's"
+                f"--{name.replace('_', '-')}", type=kind, help=f"default: {default}"
             )
     generate.add_argument("prompt", metavar="PROMPT", help="the text, or - for standard input")
     generate.add_argument("--raw", action="store_true", help="continue the text: no chat template")

@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, Protocol, cast, get_args
 
+import msgspec
 import numpy as np
 
 from plait.cache.boundaries import Boundaries
@@ -188,11 +189,11 @@ class Engine:
             "max_request_tokens": scheduler.capacity.max_cached_len,
         } | ({"domains": domains} if len(domains) > 1 else {})
 
-    def match_cache(self, prompts: list[tuple[bytes, list[int], float]], salt: str) -> list[int]:
+    def match_cache(self, prompts: list[tuple[bytes, object]], salt: str) -> list[int]:
         """How many tokens of each prompt could be resumed. Each is int32, with its boundaries."""
         return [
-            self.cache.match(np.frombuffer(keys, np.int32), salt, Boundaries(frozenset(at), rest))
-            for keys, at, rest in prompts
+            self.cache.match(np.frombuffer(keys, np.int32), salt, msgspec.convert(own, Boundaries))
+            for keys, own in prompts
         ]
 
     def clear_cache(self) -> dict[str, Any]:

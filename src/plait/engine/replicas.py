@@ -92,7 +92,7 @@ class Replicas:
         each = [engine.cache_stats() for engine in self.engines]
         return each[0] if len(each) == 1 else summed(each) | {"groups": each}
 
-    def match_cache(self, prompts: list[tuple[bytes, list[int], float]], salt: str) -> list[int]:
+    def match_cache(self, prompts: list[tuple[bytes, object]], salt: str) -> list[int]:
         each = (engine.match_cache(prompts, salt) for engine in self.engines)
         return [max(lengths) for lengths in zip(*each, strict=True)]
 

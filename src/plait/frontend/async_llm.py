@@ -286,7 +286,7 @@ class AsyncLLM:
         self, prompts: Iterable[tuple[Ints, Boundaries]], salt: str = ""
     ) -> list[int]:
         """How many tokens of each prompt from `maker.lookup` could be resumed now."""
-        plain = [(keys.tobytes(), list(own.positions), own.open_from) for keys, own in prompts]
+        plain = [(keys.tobytes(), own) for keys, own in prompts]
         return await self._call("match_cache", plain, salt)
 
     async def clear_cache(self) -> dict[str, Any]:
