@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import torch
@@ -20,11 +21,13 @@ def random_contexts(built):
 
     def fill(kind, slots):
         slots = torch.as_tensor(slots, device=arena.device).long()
-        for array in arena.spec.offsets(kind) if len(slots) else ():
+        # The cache may have left little memory free.
+        parts = slots.split(256 if kind is Kind.PAGE else 16)
+        for array, part in product(arena.spec.offsets(kind) if len(slots) else (), parts):
             pool = arena.arrays[array.name]
-            noise = torch.randn(len(slots), *pool.shape[1:], device=arena.device) / 4
+            noise = torch.randn(len(part), *pool.shape[1:], device=arena.device) / 4
             # torch cannot index FP8.
-            pool.view(torch.uint8)[slots] = noise.to(pool.dtype).view(torch.uint8)
+            pool.view(torch.uint8)[part] = noise.to(pool.dtype).view(torch.uint8)
 
     def filled(plan, masks=None):
         prefills = np.arange(len(plan.rows)) >= plan.num_decodes

@@ -62,7 +62,7 @@ def costing(any_drafts, each_draft):
         # The first guess at the cost is far too low in these two, and too high in the last.
         (0.7, costing(3, 0), 0.95),
         (0.6, costing(0.1, 0.06), 0.95),
-        (0.0, costing(0.3, 0.005), 0.95),
+        (0.0, costing(0.3, 0.005), 0.98),
         (0.2, costing(0.02, 0), 1.15),
     ],
 )

@@ -20,8 +20,8 @@ _MAX_CHECKED_TOKENS = 256
 
 _FIRST_ESTIMATE = 0.75
 _MEMORY = 0.9
-# Added at each step without drafts, so that a row tries again after a dozen or so.
-_RECOVERY = 0.0015
+# Added at each step without drafts, so that a row tries again after fifty or so.
+_RECOVERY = 0.0005
 MIN_MATCH, MAX_MATCH = 2, 6
 
 

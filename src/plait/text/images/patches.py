@@ -15,6 +15,8 @@ Patches = NDArray[np.uint8]
 """[patches, 3, pixels in a patch]. The tower rescales and normalises them."""
 
 _SKIPPED = dict.fromkeys(("do_convert_rgb", "do_resize", "do_rescale", "do_normalize"), False)
+# Of tokens. The processor makes several copies in float32, which are quick only while small.
+_STRIP_ROWS = 4
 
 
 class Grid(NamedTuple):
@@ -44,18 +46,24 @@ class Patcher:
         return patches // self._processor.merge_size**2
 
     def cut(self, file: bytes) -> tuple[Grid, Patches]:
+        side = self._processor.patch_size * self._processor.merge_size
         with self._turns:
-            # The tower repeats the frame itself. So these are an eighth of the usual bytes.
-            made = self._processor(self._resized(decoded(file)), **_SKIPPED, temporal_patch_size=1)
-        _, rows, columns = (made["image_grid_thw"][0] // self._processor.merge_size).tolist()
-        values = made["pixel_values"]
-        return Grid(rows, columns), values.astype(np.uint8).reshape(len(values), 3, -1)
+            image, step = self._resized(decoded(file), side), _STRIP_ROWS * side
+            width, height = image.size
+            boxes = ((0, top, width, min(top + step, height)) for top in range(0, height, step))
+            values = np.concatenate([self._patches(image.crop(box)) for box in boxes])
+        return Grid(height // side, width // side), values.reshape(len(values), 3, -1)
 
-    def _resized(self, image: Image) -> Image:
+    def _patches(self, strip: Image) -> Patches:
+        # The tower repeats the frame itself. So these are an eighth of the usual bytes.
+        made = self._processor(strip, **_SKIPPED, temporal_patch_size=1)
+        return made["pixel_values"].astype(np.uint8)
+
+    def _resized(self, image: Image, side: int) -> Image:
         """As the processor would, but without its slow copies to NumPy and back."""
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
         own = self._processor
-        limits = own.patch_size * own.merge_size, own.size.shortest_edge, own.size.longest_edge
-        height, width = smart_resize(image.height, image.width, *limits)
+        limits = own.size.shortest_edge, own.size.longest_edge
+        height, width = smart_resize(image.height, image.width, side, *limits)
         return image.resize((width, height), own.resample)
