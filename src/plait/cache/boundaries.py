@@ -21,6 +21,10 @@ class Boundaries:
     def __contains__(self, position: int) -> bool:
         return position >= self.open_from or position in self.positions
 
+    def may_resume_at(self, position: int, block_tokens: int) -> bool:
+        """Every prompt may at a block's end."""
+        return position in self or not position % block_tokens
+
     def plus(self, *positions: int) -> "Boundaries":
         new = [one for one in positions if one not in self]
         return replace(self, positions=self.positions.union(new)) if new else self

@@ -150,9 +150,14 @@ class StateLog(NamedTuple):
         return max(LOG_ROOM, self.keys.shape[-2] // 2)
 
     @staticmethod
+    def room_for(width: int) -> int:
+        """Its `room`, if a decode has at most `width` tokens."""
+        return max(LOG_ROOM, width)
+
+    @staticmethod
     def tokens_for(width: int) -> int:
-        """Its length, if a decode has at most `width` tokens."""
-        return max(LOG_ROOM, width) + width
+        """Its length: that room, and one decode."""
+        return StateLog.room_for(width) + width
 
 
 Encoding = Literal["dense", "fp8", "int4", "nvfp4"]

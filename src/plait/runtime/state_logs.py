@@ -116,7 +116,7 @@ class StateLogs:
 
     def open(self, kernels: Kernels, rows: Tensor, starts: Tensor, layout: Layout) -> None:
         if self.arrays and len(starts):
-            room = StateLog.tokens_for(self._width) - self._width
+            room = StateLog.room_for(self._width)
             layout.log_spans = kernels.open_logs(self.bases, rows, starts, room, layout)
 
     def write_back(self, kernels: Kernels, op: WriteBack) -> None:

@@ -24,7 +24,7 @@ def snapshot_to_await(
         common, wanted = _common_length(sequence, leader.sequence, hit_length), leader.lease.wanted
         useful = [at for at in wanted if least <= at <= common]
         boundaries, block = sequence.request.boundaries, spec.block_tokens
-        useful = [at for at in useful if at in boundaries or not at % block]
+        useful = [at for at in useful if boundaries.may_resume_at(at, block)]
         fork = common - common % block
         if not spec.state_bytes and fork >= max(useful, default=least):
             # Any later snapshot publishes the KV up to the fork, and that is all it takes.

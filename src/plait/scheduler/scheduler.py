@@ -266,10 +266,8 @@ class Scheduler:
         if computed == lease.hit_length or not spec.state_bytes:
             return computed
         reach = min(computed + Prompt(running, computed).ready + 1, len(running.sequence.tokens))
-        ahead = range(computed, reach)
-        return next(
-            (at for at in ahead if at in lease.boundaries or not at % spec.block_tokens), computed
-        )
+        ahead, block = range(computed, reach), spec.block_tokens
+        return next((at for at in ahead if lease.boundaries.may_resume_at(at, block)), computed)
 
     def _prompts(self) -> list[Prompt]:
         every = (
@@ -398,7 +396,7 @@ class Scheduler:
         first = first or next(iter(self._waiting), None)
         if first and first.request.id <= _CATCH_UP_ID:
             length, request = len(first.tokens), sequence.request
-            may_hit = length in request.boundaries or not length % self.cache.spec.block_tokens
+            may_hit = request.boundaries.may_resume_at(length, self.cache.spec.block_tokens)
             is_prefix = np.array_equal(sequence.tokens[:length], first.tokens)
             if not (may_hit and is_prefix and first.request.salt == request.salt):
                 self.abort(first.request.id, may_go_on=False)

@@ -61,7 +61,7 @@ class History:
             while offsets:
                 positions.append(start + (offsets & -offsets).bit_length())
                 offsets &= offsets - 1
-        positions = [one for one in positions if one in boundaries or not one % unit]
+        positions = [one for one in positions if boundaries.may_resume_at(one, unit)]
         found = hashes[positions[: bisect_left(positions, len(hashes))]].tolist()
         points = list(filter(None, map(self._points.get, found)))
         last_block = max(0, known - 1) * GRID_TOKENS
