@@ -17,6 +17,7 @@ from dataclasses import replace
 import numpy as np
 from filling import random_contexts
 from shapes import SHAPES, vocab_size_of, write_shape
+from targets import plait_bench
 
 from plait.bench.launch import launch_command
 from plait.bench.speculation import force_acceptance
@@ -28,7 +29,9 @@ from plait.config.checkpoint import Checkpoint
 from plait.errors import PlaitError
 from plait.scheduler.request import Sampling
 
-PARTS = "steps", "agents", "sampling", "start"
+PARTS = "steps", "agents", "sampling", "start", "latent"
+# So that its agents, and its largest batch, fit in 80 GB.
+OWN_FLAGS = {"27B-FP8": ["--kv-dtype", "fp8", "--max-batch-size", "64"]}
 STEPS = (1, 2048), (8, 65536), (64, 2048)
 SAMPLINGS = {
     "greedy": Sampling(),
@@ -74,13 +77,15 @@ class Bench:
             self._histories.append(request.prompt)
         # Drawn beforehand, so that every run has the same work in whatever order turns end.
         sizes = rng.integers((500, 100), (2500, 700), (AGENTS, num_turns, 2)) // self.divisor + 2
-        live = {}
+        live, known = {}, 0
 
         def send(history, turns):
+            nonlocal known
             request = work.request(*map(int, turns[0]))
             request = replace(request, prompt=np.concatenate([history, request.prompt]))
             engine.add(request)
             live[request.id] = request.prompt, [], turns[1:]
+            known += len(history) - 1
 
         began, cached = time.perf_counter(), engine.cache.totals.cached
         for history, turns in zip(self._histories, sizes, strict=True):
@@ -94,7 +99,7 @@ class Bench:
                         send(np.concatenate([prompt, reply]), turns)
         seconds = time.perf_counter() - began
         work.drain()
-        if engine.cache.totals.cached - cached < 0.99 * num_turns * sum(map(len, self._histories)):
+        if engine.cache.totals.cached - cached < 0.999 * known:
             raise PlaitError("The agents' contexts do not all fit in the cache.")
         return sizes[..., 1].sum() / seconds
 
@@ -116,7 +121,7 @@ def start_seconds(model, flags, has_started):
 def figures(model, parts, flags, divisor, num_turns):
     """Each is a name and its fields. The two engines are loaded one after the other."""
     steps = STEPS * ("steps" in parts)
-    if has_started := bool(set(parts) - {"start"}):
+    if has_started := bool(set(parts) - {"start", "latent"}):
         plain = Bench(model, flags, divisor)
         plain_ms = [plain.step_ms(*case) for case in steps]
         if "sampling" in parts:
@@ -161,15 +166,17 @@ def main():
     flags += ["--load-format", "dummy"]
     with tempfile.TemporaryDirectory() as folder:
         for shape in args.shapes or ("9B", "27B-FP8", "35B-A3B-FP8"):
-            model = write_shape(shape, folder, args.layers)
+            model, own = write_shape(shape, folder, args.layers), OWN_FLAGS.get(shape, []) + flags
             try:
-                for name, fields in figures(
-                    model, args.parts, flags, args.divide_tokens, args.turns
-                ):
+                for name, fields in figures(model, args.parts, own, args.divide_tokens, args.turns):
                     rounded = {key: round(value, 3) for key, value in fields.items()}
                     print(json.dumps({"shape": model.name, "figure": name} | rounded), flush=True)
             except PlaitError as error:
                 sys.exit(f"error: {error}")
+    if "latent" in args.parts:
+        (summary,) = plait_bench("attention", "--heads", "mla")["summary"]
+        speed = {"cells": summary["cells"], "over_flashinfer": summary["flashinfer_mean"]}
+        print(json.dumps({"figure": "latent attention over FP8"} | speed))
 
 
 if __name__ == "__main__":

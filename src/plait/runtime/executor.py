@@ -70,13 +70,14 @@ class LocalExecutor:
         """The largest batch for each mean width."""
         # One row more than the scheduler has: padding rows use it, and it points at slot 0.
         rows, table, drafters = limits.num_rows + 1, decoder.embedding, list[Drafter]()
-        head = None
+        head, ahead = None, False
         if speculation := settings.speculation:
             self.max_rows |= speculation.max_rows(limits)
             width = speculation.width
             max_draws = max(max_draws, min(speculation.max_tokens(limits), limits.num_rows * width))
             head = MtpDrafter(decoder, rows) if decoder.mtp else None
-            drafters = [head, CopyDrafter()] if head and not self.comms.pp else [CopyDrafter()]
+            ahead = speculation.drafts_ahead(limits)
+            drafters = [head, CopyDrafter()] if head and not ahead else [CopyDrafter()]
         longest = limits.max_seq_len + limits.extra_tokens(limits.max_seq_len, spec.page_size)
         vocab_size = decoder.vocab_size if decoder.is_last else 1
         may_lag = bool(speculation) and settings.depth > 1 and limits.stages == 1
@@ -97,6 +98,7 @@ class LocalExecutor:
             self.sampler,
             drafters,
             head,
+            ahead,
             StateLogs(decoder, arena, limits.num_rows, width),
             page_table=table.new_zeros(rows, spec.pages_for(longest), dtype=torch.int32),
             logits=table.new_empty(max_draws, vocab_size),
@@ -107,7 +109,7 @@ class LocalExecutor:
             stage_input=table.new_zeros(0 if decoder.is_first else step_tokens, hidden_size),
             stage_output=table.new_zeros(0 if decoder.is_last else step_tokens, hidden_size),
         )
-        ahead_until = limits.max_seq_len if self.comms.pp else 0
+        ahead_until = limits.max_seq_len if ahead else 0
         self._inputs = Inputs(
             limits.num_rows, splits, width, max_draws, self.domain_streams, ahead_until
         )
@@ -189,7 +191,7 @@ class LocalExecutor:
             rows, indices, slots = upload({"all": plan.table_updates}, self.device)["all"]
             self._workspace.page_table[rows, indices] = slots
         workspace, lockstep = self._workspace, plan.lockstep
-        if not self.comms.pp:
+        if not workspace.drafts_ahead:
             self._join_drafts(plan)
         result: PendingResult
         if len(plan.rows):
@@ -198,7 +200,7 @@ class LocalExecutor:
             result = partial(StepResult, NO_IDS)
             if lockstep:
                 workspace.run_experts_only(self.decoder.stack, lockstep.tokens)
-        if self.comms.pp:
+        if workspace.drafts_ahead:
             self._join_drafts(plan)
         return result
 
@@ -234,7 +236,7 @@ class LocalExecutor:
         if "postprocess" in phases:
             phases["postprocess"]()
         ahead = None
-        if guesses is not None and workspace.head and self.comms.pp:
+        if guesses is not None and workspace.drafts_ahead:
             ahead = download(
                 [guesses[:, 1:].clone(memory_format=torch.contiguous_format)], self.device
             )

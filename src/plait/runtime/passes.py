@@ -37,7 +37,9 @@ class Workspace:
     drafters: list[Drafter]
     """They guess before a step."""
     head: MtpDrafter | None
-    """The one that follows the model. In a pipeline it guesses after a step, for the next."""
+    """The one that follows the model."""
+    drafts_ahead: bool
+    """Whether it guesses after a step, for the next."""
     logs: StateLogs
     page_table: Tensor
     logits: Tensor
@@ -200,5 +202,5 @@ class Pass:
             ends = torch.cat([ends, last])
         assert own.head
         own.head.follow(self.hidden, following, self._rows, ends, self._step)
-        if own.comms.pp and layout.decode_offsets is not None:
+        if own.drafts_ahead and layout.decode_offsets is not None:
             self._guess([own.head], (layout.decode_offsets.diff() - kept).clamp_(min=0))

@@ -40,6 +40,10 @@ class Speculation:
     def width(self) -> int:
         return self.max_drafts + 1
 
+    def drafts_ahead(self, limits: Limits) -> bool:
+        """Whether the head drafts after a step, for the next: it is in a pipeline's last stage."""
+        return self.has_head and limits.stages > 1
+
     def max_tokens(self, limits: Limits) -> int:
         """Of the decodes in a step with drafts."""
         return min(_MAX_CHECKED_TOKENS, limits.max_batch_tokens, limits.max_seq_len)
@@ -64,7 +68,7 @@ class DraftPolicy:
         self._chances = np.zeros(limits.num_rows)
         self._usual_chance = _FIRST_ESTIMATE
         self.drafted = self.accepted = 0
-        self._drafts_ahead = speculation.has_head and limits.stages > 1
+        self._drafts_ahead = speculation.drafts_ahead(limits)
         self.tokens_ahead = (speculation.max_drafts - 1) * self._drafts_ahead
         """Past a step's own tokens: those whose KV the head writes, to draft for the next."""
         self._next_drafts = np.zeros((limits.num_rows, speculation.max_drafts), np.int32)
