@@ -159,7 +159,7 @@ def main():
     parser.add_argument("--parts", type=lambda text: text.split(","), default=PARTS)
     parser.add_argument("--layers", type=positive, help="cut each model to this many")
     parser.add_argument("--divide-tokens", type=positive, default=1, metavar="N")
-    parser.add_argument("--turns", type=positive, default=3, help="of each agent")
+    parser.add_argument("--turns", type=positive, default=2, help="of each agent")
     args, flags = parser.parse_known_args()
     for name in {*args.shapes, *args.parts} - {*SHAPES, *PARTS}:
         parser.error(f"{name!r} is neither a shape nor one of {', '.join(PARTS)}")
