@@ -73,6 +73,15 @@ def test_a_pair_matches_one_engine(pair, tiny, monkeypatch, family, transport):
     assert decode.totals["fetches"] == len(LENGTHS) + 2
 
 
+@pytest.mark.parametrize("family", ["qwen4", "qwen4_exp", "kimi_linear", "lfm2_moe"])
+def test_chunks_batches_and_prompts_may_end_anywhere(pair, tiny, monkeypatch, family):
+    monkeypatch.setattr(setup, "BUFFER_BYTES", 20 << 10)
+    _, decode = pair(tiny(family), dict(page_size=64, max_batch_tokens=37), dict(page_size=16))
+    results = [decode.generate(tokens(n, n), greedy(12))[0] for n in range(65, 69)]
+    assert_matches(tiny(family), results)
+    assert decode.totals["fetches"] == 4
+
+
 @pytest.mark.parametrize(
     ("family", "sides"),
     [

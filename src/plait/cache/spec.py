@@ -43,6 +43,8 @@ class CacheArray:
     shard_axis: int = 0
     segments: tuple[tuple[int, int], ...] = ()
     """For a shard: the runs that it has of the whole array's `shard_axis`, as (first, length)."""
+    group_tokens: int = 1
+    """So many tokens of a page hold one row between them, so they are copied only together."""
 
     @property
     def num_bytes(self) -> int:

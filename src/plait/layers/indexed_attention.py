@@ -42,10 +42,11 @@ class GroupIndex(nn.Module):
         self.project = Linear(width, {"index_qk_proj": (shape.heads + 1) * shape.size}, dtype)
         self.query_norm, self.key_norm = norm(shape.size), norm(shape.size)
         # Pages are declared by the token, so a group's row is spread over its tokens.
-        by_group = (size // shape.group_tokens for size in (rope.rotations.shape[1], shape.size))
+        group, kept = shape.group_tokens, str(dtype).removeprefix("torch.")
+        rows = (shape.size, 1), (rope.rotations.shape[1], group), (shape.size, group)
         self.arrays = [
-            CacheArray(f"index_{name}", Kind.PAGE, (size,), str(dtype).removeprefix("torch."))
-            for name, size in zip(IndexPages._fields, (shape.size, *by_group), strict=True)
+            CacheArray(f"index_{name}", Kind.PAGE, (size // tokens,), kept, group_tokens=tokens)
+            for name, (size, tokens) in zip(IndexPages._fields, rows, strict=True)
         ]
 
     def bind(self, pools: list[Tensor]) -> None:

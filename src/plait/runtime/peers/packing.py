@@ -1,6 +1,8 @@
 """Copies pieces of the pools to and from a flat buffer. Two sides' page sizes need not agree."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,11 +22,26 @@ def _aligned(num_bytes: int) -> int:
     return ceil_div(num_bytes, _ALIGN_BYTES) * _ALIGN_BYTES
 
 
+class _Part(NamedTuple):
+    pool: Tensor
+    axis: int
+    cuts: list[slice]
+    """The runs of `axis` that are copied."""
+    shape: list[int]
+    """Of one token, or of a state."""
+    group_tokens: int
+
+
+def _tokens(batch: Batch, group: int) -> range:
+    """A group that a batch's end cuts is sent whole, and again with the next batch."""
+    return range(batch.start // group * group, ceil_div(batch.end, group) * group)
+
+
 class Packer:
     def __init__(self, arena: Arena, pieces: Sequence[Piece]) -> None:
         self._arena, arrays = arena, {array.name: array for array in arena.spec.arrays}
-        self._pieces: tuple[list[tuple[Tensor, int, list[slice], list[int]]], ...] = [], []
-        """By kind: the pool, the axis to cut, its runs, and the shape of one token or state."""
+        self._pieces: tuple[list[_Part], ...] = [], []
+        """By kind."""
         for name, runs in pieces:
             if (array := arrays.get(name)) is None:
                 raise PeerError(f"this rank has no {name}")
@@ -35,7 +52,7 @@ class Packer:
             axis = pool.ndim - len(shape) + array.shard_axis
             cuts = [slice(first, first + length) for first, length in runs]
             self._pieces[array.kind].append(
-                (pool.view(_INTEGERS[pool.itemsize]), axis, cuts, shape)
+                _Part(pool.view(_INTEGERS[pool.itemsize]), axis, cuts, shape, array.group_tokens)
             )
 
     def count(self, kind: Kind) -> int:
@@ -60,30 +77,35 @@ class Packer:
     ) -> None:
         """Queue the copy. `slots` has the state's slot, or the pages' from `first_page` on."""
         device, offset = self._arena.device, 0
-        where: tuple[Tensor, ...] | int = int(slots[0])
-        if batch.kind is Kind.PAGE:
-            pages, places = np.divmod(np.arange(batch.start, batch.end), self._arena.spec.page_size)
-            where = tuple(upload({"a": slots[pages - first_page], "b": places}, device).values())
+
+        @cache
+        def cells(group: int) -> tuple[Tensor, ...] | int:
+            if batch.kind is Kind.STATE:
+                return int(slots[0])
+            pages, places = np.divmod(_tokens(batch, group), self._arena.spec.page_size)
+            return tuple(upload({"a": slots[pages - first_page], "b": places}, device).values())
+
         # One large copy over the bus is far quicker than many small ones.
         flat = buffer[: self.num_bytes(batch)]
         near = torch.empty_like(flat, device=device) if flat.device != device else flat
         if near is not flat and not out:
             near.copy_(flat, non_blocking=True)
-        for pool, axis, cuts, shape, size in self._parts(batch):
+        for (pool, axis, cuts, _, group), shape, size in self._parts(batch):
             packed = near[offset : offset + size].view(pool.dtype).view(shape)
             offset += _aligned(size)
             parts = packed.split([cut.stop - cut.start for cut in cuts], axis - pool.ndim)
             for cut, part in zip(cuts, parts, strict=True):
                 own = pool[(slice(None),) * axis + (cut,)]
                 if out:
-                    part.copy_(own[where])
+                    part.copy_(own[cells(group)])
                 else:
-                    own[where] = part
+                    own[cells(group)] = part
         if near is not flat and out:
             flat.copy_(near, non_blocking=True)
 
-    def _parts(self, batch: Batch) -> Iterator[tuple[Tensor, int, list[slice], list[int], int]]:
+    def _parts(self, batch: Batch) -> Iterator[tuple[_Part, list[int], int]]:
+        """Each with its shape and its bytes in the buffer."""
         paged, pieces = batch.kind is Kind.PAGE, self._pieces[batch.kind]
-        for pool, axis, cuts, shape in pieces if paged else pieces[batch.start : batch.end]:
-            whole = [batch.end - batch.start, *shape] if paged else shape
-            yield pool, axis, cuts, whole, int(np.prod(whole)) * pool.itemsize
+        for part in pieces if paged else pieces[batch.start : batch.end]:
+            shape = [len(_tokens(batch, part.group_tokens)), *part.shape] if paged else part.shape
+            yield part, shape, int(np.prod(shape)) * part.pool.itemsize
