@@ -1,5 +1,7 @@
 """What AutoGPTQ writes, but AutoRound's packer does not."""
 
+import json
+
 import pytest
 import torch
 
@@ -44,6 +46,21 @@ def test_a_zero_of_0_wraps_around_in_the_first_version(start, tmp_path):
         (result,) = start(edited(name, tmp_path / name, set_zeros)).generate(tokens(20), greedy(3))
         replies.append(result.outputs[0].cumulative_logprob)
     assert replies[0] == pytest.approx(replies[1], abs=1e-4)
+
+
+def test_a_disk_cache_does_not_outlive_a_change_to_the_settings_file(start, tmp_path):
+    narrow, twin = copies("qwen3_5", "gptq-v2-g32-asym")
+    model = editable(narrow, tmp_path)
+    config = json.loads((model / "config.json").read_text())
+    settings = config.pop("quantization_config")
+    (model / "config.json").write_text(json.dumps(config))
+    for version, hit in ("gptq", 0), ("gptq_v2", 0), ("gptq_v2", 99):
+        own = settings | {"checkpoint_format": version}
+        (model / "quantize_config.json").write_text(json.dumps(own))
+        with start(model, disk_cache=tmp_path / "cache") as llm:
+            results = llm.generate(tokens(100), greedy(3))
+        assert results[0].num_cached_tokens == hit
+    assert_matches(twin, results)
 
 
 def test_reordered_inputs_that_the_config_does_not_admit_to(start, tmp_path):

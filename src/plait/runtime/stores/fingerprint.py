@@ -12,7 +12,7 @@ from plait.config.features import skip_factors
 from plait.config.options import Options
 from plait.config.parallel import Parallel, count_ranks
 from plait.config.settings import Precision
-from plait.weights.producers import stored_scheme
+from plait.weights.producers import settings_files, stored_scheme
 
 _READ_BYTES = 16 << 20
 
@@ -52,8 +52,9 @@ def _weights(checkpoint: Checkpoint, precision: Precision, options: Options) -> 
         changes.append("unquantized activations")
     if options.load_format == "dummy":
         return ["random weights", precision.device, *changes]
+    files = *checkpoint.weight_files(), *settings_files(checkpoint)
     with ThreadPoolExecutor(8) as pool:
-        return [*pool.map(_hash_file, checkpoint.weight_files()), *changes]
+        return [*pool.map(_hash_file, files), *changes]
 
 
 def _hash_file(path: Path) -> str:

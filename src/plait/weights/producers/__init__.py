@@ -1,6 +1,7 @@
 """A file for each library that quantizes checkpoints: its config, its exemptions, its packing."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from plait.config.checkpoint import Checkpoint, read_json
 from plait.errors import ConfigError
@@ -35,6 +36,12 @@ def stored_scheme(checkpoint: Checkpoint) -> Scheme | None:
     if not isinstance(method, str) or method not in PRODUCERS:
         raise settings.refusal("quant_method", ", ".join(map(repr, PRODUCERS)))
     return PRODUCERS[method](settings)
+
+
+def settings_files(checkpoint: Checkpoint) -> list[Path]:
+    """Besides `config.json`: those that say what the stored weights mean."""
+    where = settings.where if (settings := _settings_of(checkpoint)) else ""
+    return [checkpoint.folder / name for name in (_MODELOPT_FILE, _GPTQ_FILE) if name in where]
 
 
 def scheme_while_loading(checkpoint: Checkpoint) -> Scheme:
