@@ -178,6 +178,9 @@ def ways_to_save():
     plain, exif = picture(40, 24), Image.Exif()
     exif[0x0112] = 6
     turned = saved(plain.transpose(Image.Transpose.ROTATE_90), exif=exif)
+    # Its resolution is text, which Pillow reads but cannot write again.
+    tags = struct.pack("<HHHIIHHI4sI", 2, 0x0112, 3, 1, 6, 0x011A, 2, 3, b"72", 0)
+    odd = saved(plain.transpose(Image.Transpose.ROTATE_90), exif=b"II*\0\x08\0\0\0" + tags)
     palette, grey = plain.quantize(16), plain.convert("L")
     holed, whitened = plain.convert("RGBA"), plain.copy()
     holed.paste((0, 0, 0, 0), (0, 0, 9, 9))
@@ -188,6 +191,9 @@ def ways_to_save():
     wrapped = "DATA:image/jpeg;BASE64," + base64.encodebytes(saved(plain)).decode()
     return {
         "turned": (image_part(turned), plain),
+        "turned, with an odd tag": (image_part(odd), plain),
+        "pillow, with an odd tag": ({"type": "image", "image": Image.open(io.BytesIO(odd))}, plain),
+        "unreadable exif": (image_part(saved(plain, exif=b"not TIFF data")), plain),
         "palette": (image_part(palette), palette.convert("RGB")),
         "grey": (image_part(grey), grey.convert("RGB")),
         "16 bits": (image_part(deep), grey.convert("RGB")),

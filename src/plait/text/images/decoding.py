@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -48,12 +48,15 @@ def decoded(file: bytes) -> Image.Image:
     checked, image = opened(file), opened(file)
     with reading():
         checked.verify()
-        # Each copy of a screenshot takes milliseconds.
+        return upright_rgb(image)
+
+
+def upright_rgb(image: Image.Image) -> Image.Image:
+    """It may change `image`, since each copy of a screenshot takes milliseconds."""
+    image.load()
+    # Pillow turns the pixels and then writes the EXIF data again, which odd tags make it fail at.
+    with suppress(Exception):
         ImageOps.exif_transpose(image, in_place=True)
-        return as_rgb(image)
-
-
-def as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16"):
         # Pillow would clip these to 255, which leaves nearly every pixel white.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))

@@ -5,9 +5,9 @@ import io
 from collections.abc import Mapping
 from typing import Any
 
-from PIL import Image, ImageOps
+from PIL import Image
 
-from plait.text.images.decoding import BadImage, as_rgb, check_pixels, reading
+from plait.text.images.decoding import BadImage, check_pixels, reading, upright_rgb
 
 MAX_IMAGE_BYTES = 32 << 20
 # OpenAI's two APIs use the first, transformers the next two, and vLLM the last.
@@ -47,5 +47,5 @@ def _from_url(url: str) -> bytes:
 def _as_png(image: Image.Image) -> bytes:
     check_pixels(image)
     with reading():
-        as_rgb(ImageOps.exif_transpose(image)).save(file := io.BytesIO(), "PNG", compress_level=0)
+        upright_rgb(image.copy()).save(file := io.BytesIO(), "PNG", compress_level=0)
     return file.getvalue()
