@@ -215,6 +215,15 @@ def test_images_as_people_save_them(maker, name):
     assert seen(maker, part) == seen(maker, image_part(shown))
 
 
+def test_the_callers_pillow_image_is_not_turned():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    given = Image.open(io.BytesIO(saved(picture(40, 24), exif=exif)))
+    file = parts.file_in({"type": "image", "image": given})
+    assert Image.open(io.BytesIO(file)).size == (24, 40)
+    assert given.size == (40, 24)
+
+
 def claiming(width, height):
     """A small PNG whose header has this size."""
     header = b"IHDR" + struct.pack(">II", width, height) + WIDE[24:29]
