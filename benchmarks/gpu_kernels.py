@@ -22,7 +22,7 @@ from plait.kernels.planning import Splitting
 from plait.layers.sparse import Pruned, Rocket
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support.kernel_cases import Case
+from support.kernel_cases import FP8, Case
 
 HEADS, KV_HEADS, SIZE = 16, 4, 256
 SPLITS = Splitting(torch.cuda.get_device_properties().multi_processor_count, KV_HEADS)
@@ -84,6 +84,11 @@ def attention():
             )
 
     report("prefill attention, 8192", plait=own_attention(case)[2], cuDNN=cudnn)
+    turns = {
+        name: own_attention(Case(torch.bfloat16, [], [(65536, 2048, [])], kv_dtype=kv_dtype))[2]
+        for name, kv_dtype in (("bfloat16 KV", None), ("FP8 KV", FP8))
+    }
+    report("prefill attention, 2048 after 65536", **turns)
 
 
 def delta_rule(name, case, batch):

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from plait.bench.attention.pools import Heads, Pools
 from plait.kernels import gpu, reference
+from plait.kernels.interface import Skipping
 from plait.kernels.planning import Splitting, plan_decodes
 from plait.runtime.shapes import Shape
 from support.engines import assert_matches, greedy, tokens
@@ -74,9 +75,11 @@ def test_attention(dtype, shape, page_size):
 
 @real_size
 @pytest.mark.parametrize("shape", [(16, 4, 256, 64, True), (32, 2, 128, 0, False)], ids=str)
-def test_attention_of_long_prefills_gives_the_same_bits_every_time(shape):
+@pytest.mark.parametrize("kv_dtype", [None, FP8], ids=str)
+def test_attention_of_long_prefills_gives_the_same_bits_every_time(shape, kv_dtype):
     """Many waves of programs, so that a copy that races with a product would show."""
-    case = Case(torch.bfloat16, [], [(0, 3000, []), (4133, 1111, []), (8191, 1, []), (63, 130, [])])
+    prefills = [(0, 3000, []), (4133, 1111, []), (8191, 1, []), (63, 130, [])]
+    case = Case(torch.bfloat16, [], prefills, kv_dtype=kv_dtype)
     arguments, gate = case.attention(*shape)
     arguments = gpu.rotate_and_store(*arguments), arguments[5], 0.15, gate, case.layout
     first, _ = compare("paged_attention", arguments, torch.bfloat16)
@@ -122,6 +125,26 @@ def test_attention_over_fp8_pages(latent):
         compare("latent_attention", (query, other, pages, 0.1, case.layout), dtype)
     else:
         compare("paged_attention", (query, pages, 0.1, other, case.layout), dtype)
+
+
+@real_size
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("factor", [None, 0.0])
+def test_a_prefill_widens_every_fp8_value_exactly(dtype, factor):
+    """Subnormals too, and a NaN stays one."""
+    case = Case(dtype, [], [(2200, 140, []), (64, 1, [])], kv_dtype=FP8)
+    arguments, gate = case.attention(24, 4, 256, 64, True)
+    query, pages = gpu.rotate_and_store(*arguments), arguments[5]
+    first_pages = case.layout.page_table[:, 0]
+    pages.values.view(torch.uint8)[first_pages, 0] = torch.arange(256, device=DEVICE).byte()
+    tiles = torch.zeros(2, dtype=torch.int64, device=DEVICE)
+    skipping = None if factor is None else Skipping(factor, factor, tiles)
+    got, want = (
+        gpu.paged_attention(query, own, 0.1, gate, case.layout, skipping)
+        for own in (pages, pages._make(array.to(dtype) for array in pages))
+    )
+    assert got.isnan().sum() == 2 * len(query) * 24
+    assert torch.equal(got.nan_to_num(), want.nan_to_num())
 
 
 def test_decode_attention_with_many_splits_and_unequal_lengths():

@@ -120,7 +120,7 @@ def kernels():
     attention(case, WIDEST, sparse=True)
     latent(case, indexed=True)
     if current_gpu().has_fp8:
-        narrow = Case(torch.bfloat16, [70], [], kv_dtype=FP8)
+        narrow = step(kv_dtype=FP8)
         gpu.rotate_and_store(*narrow.attention(*WIDEST)[0])
         attention(narrow, WIDEST)
     gpu.causal_conv(*case.conv(6144), case.small(6144))

@@ -22,26 +22,69 @@ _QUERIES = gl.constexpr(64)
 _BUFFERS = gl.constexpr(4)
 # For each thread of a group that answers, and of the one that fetches.
 _MOST_REGISTERS, _LEAST_REGISTERS = gl.constexpr(232), gl.constexpr(40)
+# As many rows of FP8 are widened at a time as those few registers hold.
+_WIDENED_ROWS = gl.constexpr(32)
+_NARROW = gl.constexpr(gl.NVMMASharedLayout(64, 8))
+
+
+@gluon.jit
+def _find_page(span, source, turn, PAGE: gl.constexpr):
+    """Its offset, and the tokens from its start on. Those in `listed` stand in for the first."""
+    begin, num_listed, end = span
+    _, _, table, listed, page_stride = source
+    first = begin + turn * PAGE
+    entry = gl.where(turn < num_listed, listed + turn, table + first // PAGE)
+    return gl.load(entry, first < end, 0).to(gl.int64) * page_stride, end - first
 
 
 @gluon.jit
 def _fetch(ring, span, source, STRIDE: gl.constexpr):
-    """Keys and values take the buffers in turn. Pages in `listed` stand in for the first ones."""
+    """Keys and values take the buffers in turn."""
     buffers, filled, emptied = ring
-    begin, num_listed, end = span
-    keys, values, table, listed, page_stride = source
     PAGE: gl.constexpr = buffers.shape[1]
-    for turn in range(gl.cdiv(end - begin, PAGE)):
-        first = begin + turn * PAGE
-        slot = gl.load(gl.where(turn < num_listed, listed + turn, table + first // PAGE))
+    for turn in range(gl.cdiv(span[2] - span[0], PAGE)):
+        offset, count = _find_page(span, source, turn, PAGE)
         for part in gl.static_range(2):
             at, lap = (2 * turn + part) % _BUFFERS, 2 * turn // _BUFFERS
-            page = (values if part else keys) + slot.to(gl.int64) * page_stride
             # A wait for the lap before the first ends at once.
             mbarrier.wait(emptied.index(at), (lap + 1) % 2)
-            start_copy(buffers.index(at), page, end - first, STRIDE)
+            start_copy(buffers.index(at), source[part] + offset, count, STRIDE)
             async_copy.mbarrier_arrive(filled.index(at), increment_count=False)
     async_copy.commit_group()
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def _widen(narrow, wide):
+    PAGE: gl.constexpr = wide.shape[0]
+    for first in gl.static_range(0, PAGE, _WIDENED_ROWS):
+        rows = narrow.slice(first, _WIDENED_ROWS).load(by_rows(narrow.dtype, 4))
+        # Every step is exact. The direct cast to bfloat16 takes a much slower instruction.
+        rows = rows.to(gl.float16).to(gl.float32).to(wide.dtype)
+        wide.slice(first, _WIDENED_ROWS).store(rows)
+
+
+@gluon.jit
+def _fetch_fp8(ring, span, source, narrow, STRIDE: gl.constexpr):
+    """`_fetch`, by way of two FP8 buffers: one is filled while the other is widened."""
+    buffers, filled, emptied = ring
+    PAGE: gl.constexpr = buffers.shape[1]
+    offset, count = _find_page(span, source, 0, PAGE)
+    for part in gl.static_range(2):
+        start_copy(narrow.index(part), source[part] + offset, count, STRIDE)
+        async_copy.commit_group()
+    for turn in range(gl.cdiv(span[2] - span[0], PAGE)):
+        offset, count = _find_page(span, source, turn + 1, PAGE)
+        for part in gl.static_range(2):
+            at, lap = (2 * turn + part) % _BUFFERS, 2 * turn // _BUFFERS
+            mbarrier.wait(emptied.index(at), (lap + 1) % 2)
+            async_copy.wait_group(1)
+            _widen(narrow.index(part), buffers.index(at))
+            hopper.fence_async_shared()
+            barrier()
+            mbarrier.arrive(filled.index(at))
+            start_copy(narrow.index(part), source[part] + offset, count, STRIDE)
+            async_copy.commit_group()
     async_copy.wait_group(0)
 
 
@@ -127,18 +170,23 @@ def attend(
     buffers = gl.allocate_shared_memory(query.dtype.element_ty, [_BUFFERS, PAGE, SIZE], SHARED)
     filled = gl.allocate_shared_memory(gl.int64, [_BUFFERS, 1], mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [_BUFFERS, 1], mbarrier.MBarrierLayout())
+    is_fp8: gl.constexpr = keys.dtype.element_ty == gl.float8e4nv
     for index in gl.static_range(_BUFFERS):
-        # Every thread that copies arrives, and one for each group that answers.
-        mbarrier.init(filled.index(index), 128)
+        # Every thread that copies arrives, but only one of a group that widens or answers.
+        mbarrier.init(filled.index(index), 1 if is_fp8 else 128)
         mbarrier.init(emptied.index(index), 2)
     ring, span = (buffers, filled, emptied), (begin, num_listed, start + count)
     own = query + at, gate, out + at, start, scale, gate_token_stride
     source = keys + kv_at, values + kv_at, table, listed, page_stride
+    if is_fp8:
+        narrow = gl.allocate_shared_memory(gl.float8e4nv, [2, PAGE, SIZE], _NARROW)
     gl.warp_specialize(
         [
             (_answer, (ring, span, own, HEADS * SIZE, 0)),
             (_answer, (ring, span, own, HEADS * SIZE, _QUERIES)),
-            (_fetch, (ring, span, source, KV_HEADS * SIZE)),
+            (_fetch_fp8, (ring, span, source, narrow, KV_HEADS * SIZE))
+            if is_fp8
+            else (_fetch, (ring, span, source, KV_HEADS * SIZE)),
         ],
         [4, 4],
         [_MOST_REGISTERS, _LEAST_REGISTERS],

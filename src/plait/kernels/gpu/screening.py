@@ -64,7 +64,7 @@ def prefill_tiles(query: Tensor, keys: Tensor) -> tuple[int, int]:
 
 
 def suits_hopper_prefill(query: Tensor, keys: Tensor) -> bool:
-    return query.shape[2] in (128, 256) and keys.itemsize == 2 and suits_gluon(query, keys)
+    return query.shape[2] in (128, 256) and suits_gluon(query, keys)
 
 
 def needed_tiles(
@@ -79,7 +79,7 @@ def needed_tiles(
     grid = len(layout.query_tiles) * heads, QUERY_TILE_TOKENS // block_queries
     lists = layout.page_table.new_empty(grid[0] * grid[1], 1 + layout.longest // tile)
     kernel = _screen
-    if suits_hopper_prefill(query, keys):
+    if suits_hopper_prefill(query, keys) and keys.itemsize == 2:
         from plait.kernels.gpu.screening_hopper import screen as kernel
     kernel[grid](
         query, keys, lists, layout.page_table, layout.rows, layout.positions, layout.query_tiles,
