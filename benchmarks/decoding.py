@@ -108,10 +108,10 @@ class Bench:
         gc.collect()
 
 
-def start_seconds(model, flags, has_started):
-    """Of a second start, when the first has compiled every kernel."""
+def start_seconds(model, flags):
+    """Of a second start, when the first has compiled every kernel and module."""
     write_tokenizer(model, vocab_size_of(model))
-    for _ in range(1 if has_started else 2):
+    for _ in range(2):
         began = time.perf_counter()
         with launch_command("serve", str(model), *flags):
             seconds = time.perf_counter() - began
@@ -121,7 +121,7 @@ def start_seconds(model, flags, has_started):
 def figures(model, parts, flags, divisor, num_turns):
     """Each is a name and its fields. The two engines are loaded one after the other."""
     steps = STEPS * ("steps" in parts)
-    if has_started := bool(set(parts) - {"start", "latent"}):
+    if set(parts) - {"start", "latent"}:
         plain = Bench(model, flags, divisor)
         plain_ms = [plain.step_ms(*case) for case in steps]
         if "sampling" in parts:
@@ -150,7 +150,7 @@ def figures(model, parts, flags, divisor, num_turns):
             )
         drafting.close()
     if "start" in parts:
-        yield "second start", {"seconds": start_seconds(model, flags, has_started)}
+        yield "second start", {"seconds": start_seconds(model, flags)}
 
 
 def main():
