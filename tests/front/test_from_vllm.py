@@ -125,16 +125,26 @@ def test_yarn_lengthens_the_context(plan):
         plan(POCKET, "--rope-scaling", json.dumps(YARN | {"factor": "2"}))
 
 
-def test_overrides_are_part_of_the_fingerprint_and_the_identity():
-    def names(**keywords):
-        options = read_options(keywords | {"role": "prefill", "device": "cpu"})
-        checkpoint = Checkpoint.open(POCKET, options)
-        design = design_engine(checkpoint, options)
-        facts = design.spec, design.precision, options, design.settings.parallel
-        return fingerprint(checkpoint, *facts), identity_of(checkpoint, options, design)["model"]
+def names(folder=POCKET, **keywords):
+    options = read_options(keywords | {"role": "prefill", "device": "cpu"})
+    checkpoint = Checkpoint.open(folder, options)
+    design = design_engine(checkpoint, options)
+    facts = design.spec, design.precision, options, design.settings.parallel
+    return fingerprint(checkpoint, *facts), identity_of(checkpoint, options, design)["model"]
 
+
+def test_overrides_are_part_of_the_fingerprint_and_the_identity():
     assert names() == names(hf_overrides={})
     assert not set(names()) & set(names(hf_overrides={"rope_parameters": YARN}))
+
+
+def test_modelopts_own_file_is_part_of_them_too(tmp_path):
+    folder, found = shutil.copytree(POCKET, tmp_path / "model"), set()
+    for exempt in ["lm_head"], ["lm_head", "*linear_attn*"]:
+        settings = {"quantization": {"quant_algo": "FP8", "exclude_modules": exempt}}
+        (folder / "hf_quant_config.json").write_text(json.dumps(settings))
+        found.update(names(folder))
+    assert len(found) == 4
 
 
 def test_fp8_quantizes_or_names_the_stored_format(plan, model):

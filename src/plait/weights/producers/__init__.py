@@ -40,8 +40,7 @@ def stored_scheme(checkpoint: Checkpoint) -> Scheme | None:
 
 def settings_files(checkpoint: Checkpoint) -> list[Path]:
     """Besides `config.json`: those that say what the stored weights mean."""
-    where = settings.where if (settings := _settings_of(checkpoint)) else ""
-    return [checkpoint.folder / name for name in (_MODELOPT_FILE, _GPTQ_FILE) if name in where]
+    return [file] if (file := _settings_file(checkpoint)) else []
 
 
 def scheme_while_loading(checkpoint: Checkpoint) -> Scheme:
@@ -60,12 +59,22 @@ def scheme_while_loading(checkpoint: Checkpoint) -> Scheme:
 
 
 def _settings_of(checkpoint: Checkpoint) -> Settings | None:
-    """NVIDIA's exporter may describe the weights only in a file of its own, or more fully there."""
-    given, file = checkpoint.setting("quantization_config"), checkpoint.folder / _MODELOPT_FILE
-    settings = Settings.of("quantization_config", given) if given else None
-    if file.exists() and (settings is None or settings.get("quant_method") in (None, "modelopt")):
-        return Settings(_MODELOPT_FILE, read_json(file)).section("quantization")
-    # AutoGPTQ wrote only a file of its own, which did not always name the method.
-    if settings is None and (file := checkpoint.folder / _GPTQ_FILE).exists():
-        return Settings(_GPTQ_FILE, {"quant_method": "gptq"} | read_json(file))
-    return settings
+    if not (file := _settings_file(checkpoint)):
+        return _in_config(checkpoint)
+    if file.name == _MODELOPT_FILE:
+        return Settings(file.name, read_json(file)).section("quantization")
+    # AutoGPTQ did not always name the method.
+    return Settings(file.name, {"quant_method": "gptq"} | read_json(file))
+
+
+def _in_config(checkpoint: Checkpoint) -> Settings | None:
+    given = checkpoint.setting("quantization_config")
+    return Settings.of("quantization_config", given) if given else None
+
+
+def _settings_file(checkpoint: Checkpoint) -> Path | None:
+    """ModelOpt and AutoGPTQ may describe the weights only there. ModelOpt also says more there."""
+    names = [_MODELOPT_FILE, _GPTQ_FILE]
+    if settings := _in_config(checkpoint):
+        names = [_MODELOPT_FILE] if settings.get("quant_method") in (None, "modelopt") else []
+    return next(filter(Path.exists, map(checkpoint.folder.joinpath, names)), None)
