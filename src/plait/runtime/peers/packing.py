@@ -32,9 +32,9 @@ class _Part(NamedTuple):
     group_tokens: int
 
 
-def _tokens(batch: Batch, group: int) -> range:
+def _tokens(batch: Batch, group: int) -> Ints:
     """A group that a batch's end cuts is sent whole, and again with the next batch."""
-    return range(batch.start // group * group, ceil_div(batch.end, group) * group)
+    return np.arange(batch.start // group * group, ceil_div(batch.end, group) * group)
 
 
 class Packer:
