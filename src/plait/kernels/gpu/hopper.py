@@ -11,17 +11,17 @@ barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 @gluon.constexpr_function
-def by_rows(dtype, num_warps):
-    """Each thread has 16 bytes of a row at a time."""
-    narrow = dtype.primitive_bitwidth == 8
-    each, threads = ([1, 16], [8, 4]) if narrow else ([1, 8], [4, 8])
-    return gl.BlockedLayout(each, threads, [num_warps, 1], [1, 0])
+def by_rows(dtype, num_warps, row_bytes=128):
+    """Each thread has 16 bytes of a row at a time, and a warp has `row_bytes` of it."""
+    each, across = 128 // dtype.primitive_bitwidth, row_bytes // 16
+    return gl.BlockedLayout([1, each], [32 // across, across], [num_warps, 1], [1, 0])
 
 
 @gluon.jit
 def start_copy(tile, first_row, count: gl.tensor, STRIDE: gl.constexpr):
     """Rows from `count` on are not read, and become zero."""
-    layout: gl.constexpr = by_rows(tile.dtype, gl.num_warps())
+    # With any other width, a warp's writes would meet in the same banks.
+    layout: gl.constexpr = by_rows(tile.dtype, gl.num_warps(), tile.layout.swizzle_byte_width)
     rows = gl.arange(0, tile.shape[0], gl.SliceLayout(1, layout))[:, None]
     columns = gl.arange(0, tile.shape[1], gl.SliceLayout(0, layout))[None, :]
     cells = first_row + (rows * STRIDE + columns)

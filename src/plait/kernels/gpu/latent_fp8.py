@@ -28,7 +28,7 @@ cvt.rn.f16x2.e4m3x2 $0, even; cvt.rn.f16x2.e4m3x2 $1, odd;
 
 @gluon.jit
 def _load_heads(first_row, count, SIZE: gl.constexpr):
-    layout: gl.constexpr = by_rows(gl.float8e4nv, 8)
+    layout: gl.constexpr = by_rows(gl.float8e4nv, 8, 64)
     rows = gl.arange(0, 64, gl.SliceLayout(1, layout))[:, None]
     columns = gl.arange(0, SIZE, gl.SliceLayout(0, layout))[None, :]
     return gl.load(first_row + (rows * SIZE + columns), rows < count, 0.0)
@@ -87,17 +87,10 @@ def attend(
         gl.allocate_shared_memory(gl.float8e4nv, [_STAGES, PAGE, RANK], _WIDE),
     )
     table, count = page_table + gl.load(rows + token) * table_stride + begin // PAGE, end - begin
-    slots = [gl.load(table + one, one * PAGE < count, 0) for one in (0, 1, 2)]
+    slots = [gl.load(table + one, one * PAGE < count, 0) for one in (0, 1)]
     for early in gl.static_range(_STAGES - 1):
-        _fetch(
-            pages,
-            keys,
-            values,
-            slots[early].to(gl.int64) * page_stride,
-            early,
-            count - early * PAGE,
-        )
-    next_slot = slots[_STAGES - 1]
+        at = slots[early].to(gl.int64) * page_stride
+        _fetch(pages, keys, values, at, early, count - early * PAGE)
 
     both: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [8, 1], [16, PAGE, 32])
     by_token: gl.constexpr = gl.BlockedLayout([1, 2], [8, 4], [8, 1], [1, 0])
@@ -131,9 +124,7 @@ def attend(
         )
         pairs = latent._reinterpret(gl.int16, [PAGE, RANK // 2], SHARED).permute((1, 0))
         pairs = pairs.load(gl.DotOperandLayout(0, by_rank, 2))
-        at = next_slot.to(gl.int64) * page_stride
-        _fetch(pages, keys, values, at, ahead, count - ahead * PAGE)
-        next_slot = gl.load(table + ahead + 1, (ahead + 1) * PAGE < count, 0)
+        slot = gl.load(table + ahead, ahead * PAGE < count, 0)
         products = hopper.warpgroup_mma_wait(0, [pending])
 
         rounded, rest = gl.split(products.reshape(8, 2, 8, PAGE).permute(0, 2, 3, 1))
@@ -153,6 +144,8 @@ def attend(
         )
         first = hopper.warpgroup_mma(halves[0], right, even * own_kept, is_async=True)
         second = hopper.warpgroup_mma(halves[1], right, odd * own_kept, is_async=True)
+        # Not beside the scores' products, which read both operands from shared memory.
+        _fetch(pages, keys, values, slot.to(gl.int64) * page_stride, ahead, count - ahead * PAGE)
         even, odd = hopper.warpgroup_mma_wait(0, [first, second])
     async_copy.wait_group(0)
 

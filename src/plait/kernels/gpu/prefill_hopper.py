@@ -56,9 +56,11 @@ def _fetch(ring, span, source, STRIDE: gl.constexpr):
 
 @gluon.jit
 def _widen(narrow, wide):
+    """Each thread takes the bytes that it copied, so it need not wait for the others."""
     PAGE: gl.constexpr = wide.shape[0]
+    layout: gl.constexpr = by_rows(narrow.dtype, 4, narrow.layout.swizzle_byte_width)
     for first in gl.static_range(0, PAGE, _WIDENED_ROWS):
-        rows = narrow.slice(first, _WIDENED_ROWS).load(by_rows(narrow.dtype, 4))
+        rows = narrow.slice(first, _WIDENED_ROWS).load(layout)
         # Every step is exact. The direct cast to bfloat16 takes a much slower instruction.
         rows = rows.to(gl.float16).to(gl.float32).to(wide.dtype)
         wide.slice(first, _WIDENED_ROWS).store(rows)
