@@ -37,7 +37,7 @@ from plait.runtime.torchrun import accept_ranks, open_store
 from plait.runtime.unified_memory import beside_host_tier
 from plait.scheduler.scheduler import Scheduler
 from plait.text.tokenizer import Tokenizer
-from plait.text.vocabulary import load_vocabulary
+from plait.text.vocabulary import LoadVocabulary, vocabulary_loader
 
 
 @dataclass(frozen=True)
@@ -61,21 +61,23 @@ def start_engine(
     options: Options,
     on_failure: Callable[[Failure], None] | None = None,
     *,
+    vocabulary: LoadVocabulary | None = None,
     for_batches: bool = False,
 ) -> Started:
     """With any number of ranks. A thread calls `on_failure` if one dies.
 
     `for_batches` is for a caller that waits for all its requests at once, and so needs no policy.
     """
+    vocabulary = vocabulary or _own_vocabulary(checkpoint)
     if count_ranks(options) == 1:
-        return _start_here(checkpoint, options, for_batches)
+        return _start_here(checkpoint, options, vocabulary, for_batches)
     launch = Launch.of(options)
     accept = partial(accept_ranks, launch, open_store(schedules=True)) if launch else None
     processes = RankProcesses(checkpoint.name, options, accept)
     # Already now, or a death just after the start's last question would go unnoticed.
     processes.on_failure = on_failure or processes.on_failure
     try:
-        return _start_ranks(processes, checkpoint, options, for_batches)
+        return _start_ranks(processes, checkpoint, options, vocabulary, for_batches)
     except BaseException:
         processes.close()
         raise
@@ -99,12 +101,19 @@ def build_engine(checkpoint: Checkpoint, options: Options) -> Built:
         raise ConfigError(
             "This measures one device. For several, use `plait bench serve` or `bench layers`."
         )
-    started = _start_here(checkpoint, options)
+    started = start_engine(checkpoint, options)
     assert isinstance(started.engine, Engine) and isinstance(started.engine.executor, LocalExecutor)
     return Built(started.engine, started.engine.executor, started.info)
 
 
-def _start_here(checkpoint: Checkpoint, options: Options, for_batches: bool = False) -> Started:
+def _own_vocabulary(checkpoint: Checkpoint) -> LoadVocabulary:
+    """The tokenizer is read only if a request needs it."""
+    return cache(lambda size: vocabulary_loader(checkpoint, Tokenizer(checkpoint.folder))(size))
+
+
+def _start_here(
+    checkpoint: Checkpoint, options: Options, vocabulary: LoadVocabulary, for_batches: bool
+) -> Started:
     """What config.json or the options rule out is refused before weights load."""
     design = design_engine(checkpoint, options)
     device_info, identity = DeviceInfo.here(design), identity_of(checkpoint, options, design)
@@ -116,14 +125,18 @@ def _start_here(checkpoint: Checkpoint, options: Options, for_batches: bool = Fa
         port = attach(
             executor.transfers, options, peer_settings(options, identity), 1, options.host
         )
-        common = checkpoint, options, design, domains, device_info.granularity_bytes
+        common = vocabulary, options, design, domains, device_info.granularity_bytes
         (engine,), info = _start_caches([executor], [[records]], *common, for_batches)
         on_failure.pop_all()
     return Started(engine, replace(info, identity=identity), design, [("", port)])
 
 
 def _start_ranks(
-    processes: RankProcesses, checkpoint: Checkpoint, options: Options, for_batches: bool
+    processes: RankProcesses,
+    checkpoint: Checkpoint,
+    options: Options,
+    vocabulary: LoadVocabulary,
+    for_batches: bool,
 ) -> Started:
     design = design_engine(checkpoint, options)
     groups = Groups(processes, design.settings.parallel, design.shares_experts)
@@ -136,7 +149,7 @@ def _start_ranks(
         list(range(processes.size)), messages.Load(domains, identity), messages.Loaded
     )
     records = [[loaded[rank].records for rank in one.ranks] for one in groups.executors]
-    common = checkpoint, options, design, domains, unit
+    common = vocabulary, options, design, domains, unit
     engines, info = _start_caches(groups.executors, records, *common, for_batches)
     addresses = [one.peer_address for one in loaded]
     return Started(Replicas(engines, groups), replace(info, identity=identity), design, addresses)
@@ -145,7 +158,7 @@ def _start_ranks(
 def _start_caches(
     executors: Sequence[Executor],
     records: list[list[list[Record]]],
-    checkpoint: Checkpoint,
+    vocabulary: LoadVocabulary,
     options: Options,
     design: Design,
     domains: Domains,
@@ -167,9 +180,6 @@ def _start_caches(
     budget_bytes = capped_budget(options, design.widest, limits, budget_bytes, unit, reasons)
     lower = resolve_lower_budgets(options, host, disk, reasons)
     vocab_size, engines = design.decoder.vocab_size, []
-    vocabulary = cache(
-        lambda: load_vocabulary(checkpoint, Tokenizer(checkpoint.folder), vocab_size)
-    )
     for executor, found in zip(executors, records, strict=True):
         manager = design.make_cache(options, budget_bytes, unit, *lower, domains)
         if options.disk_cache:
@@ -178,7 +188,7 @@ def _start_caches(
         executor.apply(manager.take_ops())
         executor.settle()
         scheduler = Scheduler(manager, limits, settings.speculation)
-        masks = TokenMasks(vocabulary, vocab_size)
+        masks = TokenMasks(partial(vocabulary, vocab_size), vocab_size)
         engines.append(
             Engine(scheduler, executor, settings.depth, masks, has_one_client=for_batches)
         )

@@ -11,13 +11,17 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
+from functools import cache
+
+from llguidance import LLTokenizer
 
 from plait.config.checkpoint import Checkpoint
 from plait.engine import messages
 from plait.engine.client import error_from
 from plait.engine.engine import Engine
-from plait.engine.messages import Channel, Failure, ToEngine, failure_of
+from plait.engine.messages import Channel, Failure, SupplyTokenizer, ToEngine, failure_of
 from plait.engine.replicas import Replicas
 from plait.errors import ConfigError, EngineDeadError, PlaitError, RequestError
 
@@ -33,10 +37,13 @@ class _ToFront(Channel):
             os._exit(1)
 
 
-def _read(channel: Channel, inbox: Inbox) -> None:
+def _read(channel: Channel, inbox: Inbox, tokenizer: Future[SupplyTokenizer]) -> None:
     try:
         while message := channel.receive():
-            inbox.put(message)
+            if isinstance(message, SupplyTokenizer):
+                tokenizer.set_result(message)
+            else:
+                inbox.put(message)
     except Exception:
         traceback.print_exc()
     # The front is gone. Leave at once, even in the middle of loading or of a step.
@@ -65,17 +72,25 @@ def _handle(engine: Engine | Replicas, channel: Channel, message: ToEngine) -> N
             channel.send(messages.Returned(message.call_id, None, failure_of(error)))
 
 
-def _serve(channel: Channel, inbox: Inbox) -> None:
+def _serve(channel: Channel, inbox: Inbox, tokenizer: Future[SupplyTokenizer]) -> None:
     # Collecting while everything is imported finds nothing, and takes half a second.
     gc.disable()
     # Imported only now, so that the reader is already watching the front during this slow import.
     from plait.build import start_engine, take_orders
+    from plait.text.vocabulary import load_vocabulary
 
     gc.freeze()
     gc.enable()
     start = inbox.get()
     assert isinstance(start, messages.Start)
-    started = start_engine(Checkpoint.open(start.model, start.options), start.options, inbox.put)
+
+    @cache
+    def vocabulary(size: int) -> LLTokenizer:
+        supplied = tokenizer.result()
+        return load_vocabulary(supplied.serialized, supplied.end_ids, size)
+
+    checkpoint = Checkpoint.open(start.model, start.options)
+    started = start_engine(checkpoint, start.options, inbox.put, vocabulary=vocabulary)
     engine, info = started.engine, started.info
     if start.options.role == "prefill":
         info = replace(info, card=take_orders(started, start.options, inbox.put))
@@ -118,10 +133,11 @@ def _step_until_stopped(engine: Engine | Replicas, channel: Channel, inbox: Inbo
 def main() -> None:
     channel = _ToFront(int(sys.argv[1]), ToEngine)
     inbox: Inbox = queue.SimpleQueue()
-    threading.Thread(target=_read, args=(channel, inbox), daemon=True).start()
+    tokenizer: Future[SupplyTokenizer] = Future()
+    threading.Thread(target=_read, args=(channel, inbox, tokenizer), daemon=True).start()
     status = 1
     try:
-        _serve(channel, inbox)
+        _serve(channel, inbox, tokenizer)
         status = 0
     except Exception as error:
         if not isinstance(error, PlaitError):

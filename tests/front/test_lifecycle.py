@@ -7,14 +7,16 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import openai
 import psutil
 import pytest
 
-from plait import AsyncLLM, EngineDeadError, SamplingParams
+from plait import AsyncLLM, CheckpointError, EngineDeadError, SamplingParams
 from plait.config.options import Options
-from plait.engine.messages import Channel, FromEngine, Start
+from plait.engine.client import EngineProcess
+from plait.engine.messages import Channel, FromEngine, Start, SupplyTokenizer
 from support.places import POCKET
 from support.servers import PLAIT, SMALL, Server, eventually, has_ended
 
@@ -47,10 +49,20 @@ def test_an_engine_that_finds_its_front_gone_as_it_sends_leaves_quietly():
     with ours, theirs:
         # Sends now fail, while the engine's reader still sees an open connection.
         ours.shutdown(socket.SHUT_RD)
-        Channel(os.dup(ours.fileno()), FromEngine).send(Start(str(POCKET), small))
+        channel = Channel(os.dup(ours.fileno()), FromEngine)
+        channel.send(Start(str(POCKET), small))
+        channel.send(SupplyTokenizer("", []))
         command = [sys.executable, "-m", "plait.worker", str(theirs.fileno())]
         ended = subprocess.run(command, pass_fds=[theirs.fileno()], capture_output=True, text=True)
     assert ended.returncode == 1 and "Traceback" not in ended.stderr
+
+
+def test_an_engine_that_ends_before_it_gets_the_tokenizer_still_says_why(tmp_path):
+    with closing(EngineProcess(str(tmp_path), Options(device="cpu"))) as engine:
+        eventually(lambda: has_ended(psutil.Process(engine.pid)))
+        engine.supply_tokenizer("{}", [])
+        with pytest.raises(CheckpointError, match=r"config\.json"):
+            engine.wait_until_ready()
 
 
 def test_when_the_engine_dies_open_requests_fail_and_the_server_exits():

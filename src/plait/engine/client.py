@@ -21,6 +21,7 @@ from plait.engine.messages import (
     Ready,
     Start,
     Stop,
+    SupplyTokenizer,
     ToEngine,
 )
 
@@ -64,6 +65,11 @@ class EngineProcess:
         self._outbox: queue.SimpleQueue[ToEngine] = queue.SimpleQueue()
         self._stop_seconds = _FLUSH_SECONDS if options.disk_cache else _STOP_SECONDS
         self._threads: list[threading.Thread] = []
+
+    def supply_tokenizer(self, serialized: str, end_ids: list[int]) -> None:
+        # If the engine has already failed, `wait_until_ready` says why.
+        with contextlib.suppress(ConnectionError):
+            self._channel.send(SupplyTokenizer(serialized, end_ids))
 
     def wait_until_ready(self) -> EngineInfo:
         message = self._channel.receive()

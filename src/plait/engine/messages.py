@@ -52,6 +52,13 @@ class Start(_Message):
     options: Options
 
 
+class SupplyTokenizer(_Message):
+    """Follows `Start`. The front reads the tokenizer while the engine is still importing."""
+
+    serialized: str
+    end_ids: list[int]
+
+
 class Add(_Message):
     requests: list[Request]
 
@@ -118,7 +125,7 @@ class Returned(_Message):
     failure: Failure | None = None
 
 
-ToEngine = Start | Add | SupplyImage | Abort | CutShort | Call | Stop
+ToEngine = Start | SupplyTokenizer | Add | SupplyImage | Abort | CutShort | Call | Stop
 FromEngine = Ready | Failure | Stepped | Refused | Returned
 
 

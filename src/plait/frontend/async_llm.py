@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, Self
 
 from plait.cache.boundaries import Boundaries
@@ -35,7 +35,7 @@ from plait.text.images.prompt import PromptImage
 from plait.text.template import Chat
 from plait.text.tokenizer import Message, Tokenizer
 from plait.text.tools import ToolChoice
-from plait.text.vocabulary import load_vocabulary
+from plait.text.vocabulary import end_ids, vocabulary_loader
 
 
 class _Stream:
@@ -171,7 +171,8 @@ class AsyncLLM:
         self._close = weakref.finalize(self, self._engine.close)
         try:
             tokenizer = Tokenizer(checkpoint.folder, self.options.chat_template)
-            vocabulary = cache(partial(load_vocabulary, checkpoint, tokenizer))
+            self._engine.supply_tokenizer(tokenizer.serialized(), end_ids(checkpoint, tokenizer))
+            vocabulary = vocabulary_loader(checkpoint, tokenizer)
             # Loading holds the GIL for about a second, so it must not wait for the first grammar.
             if (size := checkpoint.setting("vocab_size")) and isinstance(size, int) and size > 0:
                 with contextlib.suppress(RequestError):

@@ -25,6 +25,7 @@ from plait.frontend.torchrun import follow_if_launched
 from plait.text.template import Chat
 from plait.text.tokenizer import Message, Tokenizer
 from plait.text.tools import ToolChoice
+from plait.text.vocabulary import vocabulary_loader
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -47,11 +48,12 @@ class LLM:
         checkpoint = Checkpoint.open(model, self.options)
         defaults = Defaults.of(checkpoint, self.options)
         tokenizer = Tokenizer(checkpoint.folder, self.options.chat_template)
-        started = start_engine(checkpoint, self.options, for_batches=True)
+        vocabulary = vocabulary_loader(checkpoint, tokenizer)
+        started = start_engine(checkpoint, self.options, vocabulary=vocabulary, for_batches=True)
         self._engine, info = started.engine, started.info
         self._close = weakref.finalize(self, self._engine.close)
         self._close.atexit = bool(self.options.disk_cache)
-        self._maker = RequestMaker(checkpoint, tokenizer, info, defaults)
+        self._maker = RequestMaker(checkpoint, tokenizer, info, defaults, vocabulary)
         self._lock = threading.Lock()
 
     def generate(

@@ -3,13 +3,11 @@
 import itertools
 import random
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
-from llguidance import LLTokenizer
 
 from plait.cache.boundaries import ANYWHERE, Boundaries
 from plait.cache.spec import Ints
@@ -31,7 +29,7 @@ from plait.text.reply_grammar import reply_grammar
 from plait.text.reply_parser import THINK, THINK_END, Expected
 from plait.text.template import Chat, ChatTemplate, Rendered
 from plait.text.tokenizer import Tokenizer, check_text
-from plait.text.vocabulary import end_ids, load_vocabulary
+from plait.text.vocabulary import LoadVocabulary, end_ids, vocabulary_loader
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, or a mapping with `prompt` or `prompt_token_ids`, and perhaps `cache_salt`
@@ -67,9 +65,8 @@ class RequestMaker:
         tokenizer: Tokenizer,
         info: EngineInfo,
         defaults: Defaults | None = None,
-        vocabulary: Callable[[int], LLTokenizer] | None = None,
+        vocabulary: LoadVocabulary | None = None,
     ) -> None:
-        """`vocabulary` loads one of a given size, and may have done so already."""
         self.tokenizer, self.info = tokenizer, info
         defaults = defaults or Defaults.of(checkpoint, Options())
         self._defaults = defaults.sampling
@@ -78,7 +75,7 @@ class RequestMaker:
         self._eos_ids = set(end_ids(checkpoint, tokenizer))
         self._ids = itertools.count()
         self.template = ChatTemplate(tokenizer, defaults.variables)
-        self._vocabulary = vocabulary or partial(load_vocabulary, checkpoint, tokenizer)
+        self._vocabulary = vocabulary or vocabulary_loader(checkpoint, tokenizer)
         self._checkpoint, self._loading = checkpoint, threading.Lock()
         self._checker: GrammarChecker | None = None
         self._images = ImageReader(checkpoint, info.why_no_images)

@@ -126,9 +126,7 @@ class Tokenizer:
         return None if self._hf is None else self._hf.chat_template
 
     def serialized(self) -> str:
-        if self._hf is None:
-            raise RequestError("This model has no tokenizer, so it cannot follow a format.")
-        return self._backend.to_str()
+        return "" if self._hf is None else self._backend.to_str()
 
     def token_id(self, text: str) -> int | None:
         return None if self._hf is None else self._backend.token_to_id(text)

@@ -1,11 +1,17 @@
 """The tokens that end a reply, and all tokens as llguidance sees them."""
 
+from collections.abc import Callable
+from functools import cache
+
 import numpy as np
 from llguidance import LLTokenizer
 
 from plait.config.checkpoint import Checkpoint
 from plait.errors import RequestError
 from plait.text.tokenizer import Tokenizer
+
+LoadVocabulary = Callable[[int], LLTokenizer]
+"""From the model's size of vocabulary, which may have more rows than there are tokens."""
 
 
 def end_ids(checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[int]:
@@ -19,10 +25,16 @@ def end_ids(checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[int]:
     return list(dict.fromkeys(found))
 
 
-def load_vocabulary(checkpoint: Checkpoint, tokenizer: Tokenizer, size: int) -> LLTokenizer:
-    """`size` is the model's, which may have more rows than there are tokens."""
-    serialized = tokenizer.serialized()
+def vocabulary_loader(checkpoint: Checkpoint, tokenizer: Tokenizer) -> LoadVocabulary:
+    """It loads each size once."""
+    ends = end_ids(checkpoint, tokenizer)
+    return cache(lambda size: load_vocabulary(tokenizer.serialized(), ends, size))
+
+
+def load_vocabulary(serialized: str, ends: list[int], size: int) -> LLTokenizer:
+    if not serialized:
+        raise RequestError("This model has no tokenizer, so it cannot follow a format.")
     try:
-        return LLTokenizer(serialized, size, end_ids(checkpoint, tokenizer))
+        return LLTokenizer(serialized, size, ends)
     except ValueError as error:
         raise RequestError(f"This model's tokenizer cannot follow a format: {error}") from error
