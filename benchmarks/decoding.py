@@ -28,6 +28,7 @@ from plait.cli.flags import add_options, options_from, positive
 from plait.config.checkpoint import Checkpoint
 from plait.errors import PlaitError
 from plait.scheduler.request import Sampling
+from plait.scheduler.step_times import StepTimes
 
 PARTS = "steps", "agents", "sampling", "start", "latent"
 # So that its agents, and its largest batch, fit in 80 GB.
@@ -87,6 +88,8 @@ class Bench:
             live[request.id] = request.prompt, [], turns[1:]
             known += len(history) - 1
 
+        # Until it has timed a prompt, it takes larger chunks. Every run must start alike.
+        engine.scheduler.policy.times = StepTimes()
         began, cached = time.perf_counter(), engine.cache.totals.cached
         for history, turns in zip(self._histories, sizes, strict=True):
             send(history, turns)
