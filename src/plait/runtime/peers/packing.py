@@ -32,9 +32,9 @@ class _Part(NamedTuple):
     group_tokens: int
 
 
-def _tokens(batch: Batch, group: int) -> Ints:
+def _tokens(batch: Batch, group: int) -> range:
     """A group that a batch's end cuts is sent whole, and again with the next batch."""
-    return np.arange(batch.start // group * group, ceil_div(batch.end, group) * group)
+    return range(batch.start // group * group, ceil_div(batch.end, group) * group)
 
 
 class Packer:
@@ -82,7 +82,10 @@ class Packer:
         def cells(group: int) -> tuple[Tensor, ...] | int:
             if batch.kind is Kind.STATE:
                 return int(slots[0])
-            pages, places = np.divmod(_tokens(batch, group), self._arena.spec.page_size)
+            tokens = _tokens(batch, group)
+            pages, places = np.divmod(
+                np.arange(tokens.start, tokens.stop), self._arena.spec.page_size
+            )
             return tuple(upload({"a": slots[pages - first_page], "b": places}, device).values())
 
         # One large copy over the bus is far quicker than many small ones.
