@@ -6,7 +6,7 @@ import numpy as np
 import torch.distributed as dist
 
 from plait import LLM
-from plait.build import _start_caches
+from plait.build import _own_vocabulary, _start_caches
 from plait.compat.options import read_options
 from plait.config.checkpoint import Checkpoint
 from plait.runtime.communicators import make_communicators
@@ -59,8 +59,8 @@ def logprobs_in_threads(model, prompt, count, tp, **sampling):
             store, parallel, parallel.places[number], "gloo", "127.0.0.1", False
         )
         executor = start_executor(checkpoint, options, design, device_info, domains, number, comms)
-        common = checkpoint, options, design, domains, device_info.granularity_bytes
-        (engine,), _ = _start_caches([executor], [[[]]], *common)
+        common = options, design, domains, device_info.granularity_bytes
+        (engine,), _ = _start_caches([executor], [[[]]], _own_vocabulary(checkpoint), *common)
         engine.add(Request(0, np.array(prompt, np.int32), count, Sampling(logprobs=0, **sampling)))
         steps = []
         while engine.busy:
